@@ -1,0 +1,1 @@
+"""Serve GGUF files on stock vLLM. Importing this package imports nothing else."""
