@@ -1,0 +1,67 @@
+# Each target first sets up what it needs: a virtual environment in VENV, with the engine that suits this machine.
+
+PYTHON ?= python3
+VENV ?= .venv
+PORT ?= 8000
+ENGINE ?= $(if $(shell nvidia-smi --list-gpus 2>/dev/null | grep '^GPU'),cuda,cpu)
+
+BIN := $(VENV)/bin
+INSTALLED := $(VENV)/.installed-$(ENGINE)
+# vLLM starts tools such as ninja by name.
+export PATH := $(abspath $(BIN)):$(PATH)
+
+# On a CPU, compiling takes minutes, and vLLM would claim nearly all memory for its KV cache.
+SERVE_FLAGS_cpu := --enforce-eager --kv-cache-memory-bytes 2G
+INSTALL_FLAGS_cpu := --override tools/cpu-overrides.txt
+SERVE := $(BIN)/vllm serve --host 127.0.0.1 --port $(PORT) $(SERVE_FLAGS_$(ENGINE))
+
+.PHONY: help install serve lint format test test-all
+
+help:
+	@echo 'make serve [MODEL=REF] [PORT=8000] [ARGS=FLAGS]   serve a GGUF file, or a small demo, on 127.0.0.1'
+	@echo 'make test [ARGS=FLAGS]                            lint, then the quick tests'
+	@echo 'make test-all [ARGS=FLAGS]                        lint, then every test'
+	@echo 'make install | lint | format'
+
+install: $(INSTALLED)
+
+serve: $(INSTALLED)
+ifdef MODEL
+	$(SERVE) "$$MODEL" $(ARGS)
+else
+	$(BIN)/python -m tools.demo_model
+	@echo 'Once the log says "Application startup complete", paste this into another terminal:'
+	@echo
+	@echo "  curl http://127.0.0.1:$(PORT)/v1/chat/completions -H 'Content-Type: application/json' \\"
+	@echo "    -d '"'{"messages": [{"role": "user", "content": "What is the capital of France?"}], "temperature": 0}'"'"
+	@echo
+	$(SERVE) "$$($(BIN)/python -m tools.demo_model)" --served-model-name SmolLM2-135M-Instruct $(ARGS)
+endif
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+
+format: $(INSTALLED)
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+
+test: lint
+	$(BIN)/pytest -m 'not slow' $(ARGS)
+
+test-all: lint
+	$(BIN)/pytest $(ARGS)
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: pass PYTHON=...")'
+	$(PYTHON) -m venv $(VENV)
+
+$(INSTALLED): pyproject.toml tools/cpu-overrides.txt | $(BIN)/python
+	$(BIN)/python -m pip install --quiet uv
+	$(BIN)/uv pip install --python $(BIN)/python $(INSTALL_FLAGS_$(ENGINE)) --editable '.[dev,$(ENGINE)]'
+ifeq ($(ENGINE),cpu)
+	$(BIN)/python tools/name_vllm.py
+endif
+	touch $@
