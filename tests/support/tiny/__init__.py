@@ -1,0 +1,1 @@
+"""One file for each tiny model, with a function `build(folder, **overrides)` that writes its checkpoint."""
