@@ -1,0 +1,137 @@
+"""Rebuild the original tokenizer from a file's vocabulary."""
+
+import bisect
+from collections.abc import Callable, Iterable, Sequence
+
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+
+from gguf_core.tokenizer.split_rules import SPLIT_RULES
+from gguf_core.tokenizer.stops import TURN_ENDS
+from gguf_core.tokenizer.vocabulary import TokenType, Vocabulary
+
+_SPACE = "▁"
+# Some converters left these as normal tokens, which no merge would ever reach.
+_TURN_MARKERS = TURN_ENDS | {"<|im_start|>", "<start_of_turn>"}
+# Special in the original. The converter demotes them so that llama.cpp prints them.
+_GEMMA4_MARKERS = frozenset(
+    {"<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>", '<|"|>'}
+)
+
+
+def build_tokenizer(vocabulary: Vocabulary) -> Tokenizer:
+    if (kind := vocabulary.value("model", str)) not in _BUILDERS:
+        raise vocabulary.refusal("model", f"is {kind!r:.60}, not one of {', '.join(_BUILDERS)}")
+    return _BUILDERS[kind](vocabulary)
+
+
+def _byte_level(vocabulary: Vocabulary) -> Tokenizer:
+    if (label := vocabulary.value("pre", str)) not in SPLIT_RULES:
+        raise vocabulary.refusal("pre", f"names the unknown split rule {label!r:.60}")
+    rule = SPLIT_RULES[label]
+    tokenizer = _bpe(vocabulary.tokens, vocabulary.merges(), ignore_merges=rule.whole_words)
+    if rule.composes:
+        tokenizer.normalizer = normalizers.NFC()
+    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in rule.patterns]
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
+    tokenizer.decoder = decoders.ByteLevel()
+    _add_markers(tokenizer, vocabulary.tokens, vocabulary.types)
+    _frame_texts(tokenizer, vocabulary, rule.adds_bos)
+    return tokenizer
+
+
+def _sentencepiece(vocabulary: Vocabulary) -> Tokenizer:
+    merges = _merges_from_scores(vocabulary)
+    return _with_byte_fallback(vocabulary, merges, vocabulary.types, vocabulary.value("add_space_prefix", bool, True))
+
+
+def _gemma4(vocabulary: Vocabulary) -> Tokenizer:
+    types = [
+        TokenType.CONTROL if token in _GEMMA4_MARKERS else kind
+        for token, kind in zip(vocabulary.tokens, vocabulary.types, strict=True)
+    ]
+    return _with_byte_fallback(vocabulary, vocabulary.merges(), types, prefixes_space=False)
+
+
+_BUILDERS: dict[str, Callable[[Vocabulary], Tokenizer]] = {
+    "gpt2": _byte_level,
+    "llama": _sentencepiece,
+    "gemma4": _gemma4,
+}
+
+
+def _with_byte_fallback(
+    vocabulary: Vocabulary, merges: Iterable[tuple[str, str]], types: Sequence[int], prefixes_space: bool
+) -> Tokenizer:
+    """BPE over the characters of the whole text, with a visible space and a token for each byte."""
+    tokens = vocabulary.tokens
+    encoding: list[normalizers.Normalizer] = [normalizers.Replace(" ", _SPACE)]
+    decoding = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    if prefixes_space:
+        encoding.insert(0, normalizers.Prepend(_SPACE))
+        decoding.append(decoders.Strip(" ", left=1))
+    else:
+        # The converter spells Gemma's runs of spaces with real ones. The original matches them after normalising.
+        tokens = [
+            token.replace(" ", _SPACE) if kind == TokenType.USER_DEFINED else token
+            for token, kind in zip(tokens, types, strict=True)
+        ]
+    unknown = vocabulary.token_id("unknown")
+    if unknown is None and TokenType.UNKNOWN in types:
+        unknown = types.index(TokenType.UNKNOWN)
+    fallback = {} if unknown is None else {"unk_token": tokens[unknown], "fuse_unk": True}
+    tokenizer = _bpe(tokens, merges, byte_fallback=True, **fallback)
+    tokenizer.normalizer = normalizers.Sequence(encoding)
+    tokenizer.decoder = decoders.Sequence(decoding)
+    _add_markers(tokenizer, tokens, types, normalized=not prefixes_space)
+    _frame_texts(tokenizer, vocabulary, adds_bos=True)
+    return tokenizer
+
+
+def _merges_from_scores(vocabulary: Vocabulary) -> list[tuple[str, str]]:
+    """SentencePiece joins whichever two neighbours make the piece with the highest score."""
+    entries = zip(vocabulary.tokens, vocabulary.scores(), vocabulary.types, strict=True)
+    scores = {token: score for token, score, kind in entries if kind == TokenType.NORMAL}
+    if len(set(scores.values())) == 1:
+        # Converted without a tokenizer.model, so every score is a placeholder. Ids follow the order of training.
+        scores = {token: -index for index, token in enumerate(scores)}
+    lengths = sorted(set(map(len, scores)))
+    merges = [
+        (piece[:cut], piece[cut:])
+        for piece in scores
+        for cut in lengths[: bisect.bisect_left(lengths, len(piece))]
+        if piece[:cut] in scores and piece[cut:] in scores
+    ]
+    # Among equals it takes the leftmost pair, so a run of spaces grows from its start.
+    return sorted(merges, key=lambda pair: (-scores[pair[0] + pair[1]], -len(pair[0]), -len(pair[1])))
+
+
+def _bpe(tokens: Sequence[str], merges: Iterable[tuple[str, str]], **options: object) -> Tokenizer:
+    ids = {token: index for index, token in reversed(list(enumerate(tokens)))}
+    # The converter respells added tokens, which strands their merges. They are matched before any merge anyway.
+    usable = [(left, right) for left, right in merges if left in ids and right in ids and left + right in ids]
+    return Tokenizer(models.BPE(ids, usable, **options))
+
+
+def _add_markers(tokenizer: Tokenizer, tokens: Sequence[str], types: Sequence[int], normalized: bool = False) -> None:
+    """Register the tokens that are matched whole. Replies leave out the special ones, and show the others."""
+    markers = []
+    for token, kind in zip(tokens, types, strict=True):
+        if kind == TokenType.USER_DEFINED:
+            markers.append(AddedToken(token, special=False, normalized=normalized and _SPACE in token))
+        elif kind in (TokenType.CONTROL, TokenType.UNKNOWN) or token in _TURN_MARKERS:
+            markers.append(AddedToken(token, special=True, normalized=False))
+    tokenizer.add_tokens(markers)
+
+
+def _frame_texts(tokenizer: Tokenizer, vocabulary: Vocabulary, adds_bos: bool) -> None:
+    """Put BOS before a text and EOS after it, where the file asks for them."""
+    used = []
+    for role, default in (("bos", adds_bos), ("eos", False)):
+        if vocabulary.value(f"add_{role}_token", bool, default) and (index := vocabulary.token_id(role)) is not None:
+            used.append({"id": role, "ids": [index], "tokens": [vocabulary.tokens[index]]})
+    # The template names roles, since it would read a "$" or ":" in a token's own text as syntax.
+    roles = {token["id"] for token in used}
+    first, second = ([part for part in ("bos", text, "eos") if part in roles or part == text] for text in ("$A", "$B"))
+    pair = [*first, *(f"{part}:1" for part in second)]
+    tokenizer.post_processor = processors.TemplateProcessing(single=first, pair=pair, special_tokens=used)

@@ -1,0 +1,88 @@
+"""Checked access to the `tokenizer.ggml.*` keys."""
+
+import functools
+from enum import IntEnum
+from typing import Any, TypeVar
+
+from gguf_core.errors import GGUFError, refusal
+from gguf_core.header import Header
+
+T = TypeVar("T")
+
+_PREFIX = "tokenizer.ggml."
+_REMEDY = "Pass --tokenizer with the original model's folder or Hub repository"
+
+
+class TokenType(IntEnum):
+    NORMAL = 1
+    UNKNOWN = 2
+    CONTROL = 3
+    USER_DEFINED = 4
+    UNUSED = 5
+    BYTE = 6
+
+
+class Vocabulary:
+    """Each getter refuses a value of the wrong kind, and a missing one that has no default."""
+
+    def __init__(self, header: Header) -> None:
+        self._header = header
+
+    def __contains__(self, key: str) -> bool:
+        return _PREFIX + key in self._header.metadata
+
+    @functools.cached_property
+    def tokens(self) -> list[str]:
+        """The tokens by id, without the fillers that the converter appends to match the embedding."""
+        tokens = self._list("tokens", str)
+        end = len(tokens)
+        while end and tokens[end - 1] == f"[PAD{end - 1}]":
+            end -= 1
+        if not end:
+            raise self.refusal("tokens", "is empty")
+        return tokens[:end]
+
+    @functools.cached_property
+    def types(self) -> list[int]:
+        if "token_type" not in self:
+            return [TokenType.NORMAL] * len(self.tokens)
+        return self._per_token("token_type", int)
+
+    def scores(self) -> list[float]:
+        return self._per_token("scores", int, float)
+
+    def merges(self) -> list[tuple[str, str]]:
+        pairs = []
+        for merge in self._list("merges", str):
+            if (gap := merge.find(" ", 1)) < 0:
+                raise self.refusal("merges", f"holds {merge!r:.60}, which is not a pair of tokens")
+            pairs.append((merge[:gap], merge[gap + 1 :]))
+        return pairs
+
+    def token_id(self, role: str) -> int | None:
+        """The id of the token with this role, such as "eos". Converters write -1 for none, or its unsigned twin."""
+        index = self.value(f"{role}_token_id", int, -1)
+        return index if 0 <= index < len(self.tokens) else None
+
+    def value(self, key: str, kind: type[T], default: T | None = None) -> T:
+        value = self._header.metadata.get(_PREFIX + key, default)
+        if value is None:
+            raise self.refusal(key, "is missing")
+        if not isinstance(value, kind):
+            raise self.refusal(key, f"is {value!r:.60}, not of the type {kind.__name__}")
+        return value
+
+    def refusal(self, key: str, problem: str) -> GGUFError:
+        return refusal(self._header.path, f"the key {_PREFIX}{key} {problem}", _REMEDY)
+
+    def _list(self, key: str, *kinds: type) -> list[Any]:
+        values = self.value(key, list)
+        if not set(map(type, values)) <= set(kinds):
+            raise self.refusal(key, f"is not a list of {kinds[-1].__name__}")
+        return values
+
+    def _per_token(self, key: str, *kinds: type) -> list[Any]:
+        values = self._list(key, *kinds)
+        if len(values) < len(self.tokens):
+            raise self.refusal(key, f"has {len(values):,} entries for {len(self.tokens):,} tokens")
+        return values[: len(self.tokens)]

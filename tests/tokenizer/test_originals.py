@@ -1,0 +1,75 @@
+"""The converter's files give back the tokenizer of their checkpoint, as vLLM loads it from the snapshot."""
+
+import functools
+import json
+
+import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+from transformers import AutoTokenizer
+
+from gguf_core.files import open_model
+from gguf_core.snapshot import build_snapshot
+from gguf_core.tokenizer import stop_token_ids
+from tests.support import FAMILIES, checkpoint, model_file, smollm2, smollm2_checkpoint
+
+FRAGMENTS = [" ", "   ", "\n", "\n\n", "\t", "the", " The", "'LL", "12345", "e\u0301", "é", "नमस्ते", "🦙", "▁", "</s>"]
+CONVERSATION = [
+    {"role": "user", "content": "Hi  there"},
+    {"role": "assistant", "content": "Hello."},
+    {"role": "user", "content": "What is 2+2?"},
+]
+TOOL = {
+    "type": "function",
+    "function": {
+        "name": "add",
+        "description": "Add one.",
+        "parameters": {"type": "object", "properties": {"a": {"type": "integer", "description": "A number."}}},
+    },
+}
+
+
+@pytest.fixture(scope="module", params=[*FAMILIES, "smollm2"])
+def pair(request, tmp_path_factory):
+    """Ours, and the original."""
+    name = request.param
+    file, original = (smollm2(), smollm2_checkpoint()) if name == "smollm2" else (model_file(name), checkpoint(name))
+    snapshot = build_snapshot(open_model(file), tmp_path_factory.mktemp("cache"))
+    return AutoTokenizer.from_pretrained(snapshot), AutoTokenizer.from_pretrained(original)
+
+
+def test_same_vocabulary_and_roles(pair):
+    ours, original = pair
+    assert ours.get_vocab() == original.get_vocab()
+    assert (ours.eos_token_id, ours.pad_token_id) == (original.eos_token_id, original.pad_token_id)
+
+
+def test_same_ids_and_text(pair):
+    ours, original = pair
+    markers = sorted(original.get_added_vocab())
+
+    @settings(derandomize=True, database=None, deadline=None, max_examples=200)
+    @given(st.lists(st.sampled_from(FRAGMENTS) | st.sampled_from(markers) | st.text(max_size=4)).map("".join))
+    @example("".join(markers))
+    def check(text):
+        ids = original.encode(text)
+        assert ours.encode(text) == ids
+        for skip in (False, True):
+            assert ours.decode(ids, skip_special_tokens=skip) == original.decode(ids, skip_special_tokens=skip)
+
+    check()
+
+
+@pytest.mark.parametrize("options", [{}, {"enable_thinking": False}, {"enable_thinking": True}, {"tools": [TOOL]}])
+def test_same_chat_prompt(pair, options):
+    ours, original = (
+        functools.partial(tokenizer.apply_chat_template, add_generation_prompt=True, return_dict=False)
+        for tokenizer in pair
+    )
+    assert ours(CONVERSATION, **options) == original(CONVERSATION, **options)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_stops_where_the_checkpoint_stops(name):
+    expected = json.loads((checkpoint(name) / "generation_config.json").read_text())["eos_token_id"]
+    assert sorted(stop_token_ids(open_model(model_file(name)))) == sorted(expected)
