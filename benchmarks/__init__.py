@@ -1,0 +1,1 @@
+"""Run these from the root of the checkout, as `python -m benchmarks.NAME`."""

@@ -1,0 +1,85 @@
+"""What a model would reach if moving its bytes, or multiplying, were all that took time."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from gguf_core.plan import Plan
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str
+    bytes_per_second: float
+    flops: float
+
+    @classmethod
+    def measure(cls) -> "Device":
+        """The rates of a large copy and of a large bf16 matmul."""
+        import torch
+
+        on_gpu = torch.cuda.is_available()
+        device, size = ("cuda", 8192) if on_gpu else ("cpu", 512)
+
+        def seconds(work: Callable[[], object]) -> float:
+            times = []
+            for _ in range(4):
+                start = time.perf_counter()
+                for _ in range(10):
+                    work()
+                if on_gpu:
+                    torch.cuda.synchronize()
+                times.append((time.perf_counter() - start) / 10)
+            return min(times)
+
+        source, target = torch.zeros(2, size << 14, device=device)
+        matrix = torch.randn(size, size, device=device, dtype=torch.bfloat16)
+        return cls(
+            torch.cuda.get_device_name() if on_gpu else "CPU",
+            2 * source.nbytes / seconds(lambda: target.copy_(source)),
+            2 * size**3 / seconds(lambda: matrix @ matrix.T),
+        )
+
+
+class Workload:
+    """The bytes and the arithmetic of one file's forward pass."""
+
+    def __init__(self, plan: Plan) -> None:
+        config = plan.config
+        layers = config.get("layer_types") or ["full_attention"] * config["num_hidden_layers"]
+        recurrent = layers.count("linear_attention")
+        state_shape = (config.get(f"linear_{key}", 0) for key in ("num_value_heads", "key_head_dim", "value_head_dim"))
+        self.state_bytes: int = recurrent * math.prod(state_shape) * 4
+        self.kv_bytes_per_token: int = (
+            (len(layers) - recurrent) * config["num_key_value_heads"] * config["head_dim"] * 4
+        )
+
+        used = config.get("num_experts_per_tok") or config.get("top_k_experts", 0)
+        self._expert_share = used / config.get("num_experts", 1)
+        self._shared_bytes = self._expert_bytes = self._layer_flops = self._head_flops = 0.0
+        head = "embed_tokens.weight" if config["tie_word_embeddings"] else "lm_head.weight"
+        for name, weight in plan.weights.items():
+            values = math.prod(weight.entry.shape)
+            nbytes = values / weight.source.type.block_values * weight.source.type.block_bytes
+            if ".experts." in name:
+                self._expert_bytes += nbytes
+                self._layer_flops += 2 * values * self._expert_share
+            elif name.endswith(head):
+                self._shared_bytes += nbytes
+                self._head_flops += 2 * values
+            elif "embed_tokens" not in name:
+                self._shared_bytes += nbytes
+                self._layer_flops += 2 * values
+
+    def decode_rate(self, device: Device, users: int, context: int) -> float:
+        """Tokens a second over all users, where each token picks its experts at random."""
+        touched = 1 - (1 - self._expert_share) ** users
+        per_user = 2 * self.state_bytes + context * self.kv_bytes_per_token
+        nbytes = self._shared_bytes + touched * self._expert_bytes + users * per_user
+        flops = users * (self._layer_flops + self._head_flops)
+        return users / max(nbytes / device.bytes_per_second, flops / device.flops)
+
+    def prefill_rate(self, device: Device) -> float:
+        """Tokens a second, counting the layers' matmuls but not attention."""
+        return device.flops / self._layer_flops

@@ -1,0 +1,56 @@
+"""The benchmarks run, on shrunken models. Nothing here holds them to a speed."""
+
+import json
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from benchmarks import synthetic
+from benchmarks.roofline import Device, Workload
+from gguf_core.files import open_model
+from gguf_core.plan import plan_model
+from gguf_core.snapshot import build_snapshot
+from tests.support import Contents
+
+
+def shrunken(name, folder):
+    model = synthetic.MODELS[name]
+    sizes = {"layers": 4, "hidden": 256, "feed_forward": 256, "heads": 4, "kv_heads": 2, "vocabulary": 1024}
+    if model.is_hybrid:
+        sizes |= {"delta_key_heads": 2, "delta_value_heads": 6, "experts": min(model.experts, 16)}
+    synthetic.write(replace(model, **sizes), folder / f"{name}.gguf")
+    return folder / f"{name}.gguf"
+
+
+@pytest.mark.parametrize("name", synthetic.MODELS)
+def test_synthetic_files_pass_the_audit_and_hold_plausible_weights(name, tmp_path):
+    file = shrunken(name, tmp_path)
+    assert (build_snapshot(open_model(file), tmp_path) / "tokenizer.json").exists()
+    tensors = Contents.read(file).tensors
+    for table in ("token_embd.weight", "output.weight"):
+        values = tensors[table].values()
+        assert abs(values.mean()) < 0.002
+        assert values.std() == pytest.approx(0.02, rel=0.1)
+
+
+def test_one_user_is_bound_by_reading_all_but_the_embedding(tmp_path):
+    model = open_model(shrunken("qwen3-8b", tmp_path))
+    read = sum(tensor.nbytes for name, tensor in model.tensors.items() if name != "token_embd.weight")
+    device = Device("made up", bytes_per_second=100 * read, flops=1e18)
+    assert Workload(plan_model(model)).decode_rate(device, users=1, context=0) == pytest.approx(100)
+
+
+@pytest.mark.slow
+def test_the_engine_benchmark_prints_ours_beside_the_roofline(tmp_path):
+    options = ["--sides", "ours", "--users", "1", "2", "--tokens", "32", "--prefill", "256"]
+    options += ["--engine-args", '{"enforce_eager": true}', "--json", tmp_path / "figures.json"]
+    command = [sys.executable, "-m", "benchmarks.engine", shrunken("qwen3-8b", tmp_path), *options]
+    table = subprocess.check_output(command, cwd=Path(__file__).parents[1], text=True)
+    results = json.loads((tmp_path / "figures.json").read_text())["results"]
+    assert [result["side"] for result in results] == ["ours", "roofline"]
+    for result in results:
+        assert min(result["decode"]["1"], result["decode"]["2"], result["prefill"]) > 0
+        assert f"| qwen3-8b | {result['side']} | {result['decode']['1']:,.0f} |" in table
