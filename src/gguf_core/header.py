@@ -4,6 +4,7 @@ Every count, length and offset is checked against the file's size before it is u
 """
 
 import hashlib
+import itertools
 import math
 import mmap
 import os
@@ -238,7 +239,7 @@ def _check_extents(cursor: _Cursor, tensors: list[TensorInfo], start: int, align
     tensors.sort(key=lambda tensor: tensor.offset)
     if tensors[0].offset != start:
         raise cursor.damaged(f"the first tensor, {tensors[0].name!r}, is not at the data's start")
-    for tensor, following in zip(tensors, tensors[1:], strict=False):
+    for tensor, following in itertools.pairwise(tensors):
         if (room := following.offset - tensor.offset) != _align(tensor.nbytes, alignment):
             cause = (
                 f"the tensor {tensor.name!r} takes {room:,} bytes, "

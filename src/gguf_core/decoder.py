@@ -1,0 +1,124 @@
+"""The config values and tensors that most decoders share. Families are put together from these."""
+
+from collections.abc import Callable, Iterable, Iterator
+
+from gguf_core.errors import refusal
+from gguf_core.hyperparameters import CONVERT_AGAIN, Hyperparameters
+from gguf_core.rope import rope_parameters
+from gguf_core.table import Config, Entry, Fused, RowOrder, Tensor, Transform
+
+EMBEDDING = "token_embd.weight"
+HEAD = "output.weight"
+_MAX_LAYERS = 2048  # bounds the table that a damaged count can ask for
+
+
+def decoder_config(model: Hyperparameters, architecture: str, model_type: str) -> Config:
+    """Everything but the feed-forward sizes, whose keys differ between dense and MoE models."""
+    if not model.has_tensor(EMBEDDING):
+        raise refusal(model.header.path, f"the tensor {EMBEDDING!r} is missing", CONVERT_AGAIN)
+    if (layers := model.count("block_count")) > _MAX_LAYERS:
+        raise model.refusal("block_count", f"is {layers}, more than {_MAX_LAYERS}")
+    hidden, heads = model.count("embedding_length"), model.count("attention.head_count")
+    return {
+        "architectures": [architecture],
+        "model_type": model_type,
+        "dtype": "bfloat16",
+        "vocab_size": model.header.tensors[EMBEDDING].shape[0],
+        "hidden_size": hidden,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": model.count("attention.head_count_kv", heads),
+        "head_dim": model.count("attention.key_length", hidden // heads),
+        "max_position_embeddings": model.count("context_length"),
+        "rms_norm_eps": model.number("attention.layer_norm_rms_epsilon"),
+        "rope_parameters": rope_parameters(model),
+        "hidden_act": "silu",
+        "tie_word_embeddings": not model.has_tensor(HEAD),
+    }
+
+
+def experts_config(model: Hyperparameters) -> Config:
+    experts, used = model.count("expert_count"), model.count("expert_used_count")
+    if used > experts:
+        raise model.refusal("expert_used_count", f"is {used}, more than the {experts} experts")
+    return {
+        "moe_intermediate_size": model.count("expert_feed_forward_length"),
+        "num_experts": experts,
+        "num_experts_per_tok": used,
+    }
+
+
+def has_attention_bias(model: Hyperparameters) -> bool:
+    return model.has_tensor("blk.0.attn_q.bias", "blk.0.attn_qkv.bias")
+
+
+def decoder(config: Config, layer: Callable[[int], Iterable[Entry]], norms: Transform | None = None) -> Iterator[Entry]:
+    """The embedding, the final norm, the head, and the entries of `layer(index)` for each layer."""
+    table_shape = (config["vocab_size"], config["hidden_size"])
+    yield Tensor(EMBEDDING, "model.embed_tokens.weight", table_shape)
+    for index in range(config["num_hidden_layers"]):
+        for entry in layer(index):
+            yield entry.within(f"blk.{index}.", f"model.layers.{index}.")
+    yield norm("output_norm", "model.norm", config["hidden_size"], norms)
+    if not config["tie_word_embeddings"]:
+        yield Tensor(HEAD, "lm_head.weight", table_shape)
+
+
+def norm(gguf: str, checkpoint: str, size: int, values: Transform | None = None) -> Tensor:
+    return Tensor(f"{gguf}.weight", f"{checkpoint}.weight", (size,), values=values)
+
+
+def linear(
+    gguf: str, checkpoint: str, shape: tuple[int, ...], bias: bool, rows: RowOrder | None = None
+) -> Iterator[Entry]:
+    yield Tensor(f"{gguf}.weight", f"{checkpoint}.weight", shape, rows)
+    if bias:
+        yield Tensor(f"{gguf}.bias", f"{checkpoint}.bias", shape[:-1], rows)
+
+
+def fused(gguf: str, parts: tuple[str, ...], bias: bool) -> Iterator[Entry]:
+    for kind in ("weight", "bias") if bias else ("weight",):
+        yield Fused(f"{gguf}.{kind}", tuple(f"{part}.{kind}" for part in parts))
+
+
+def layer_norms(config: Config) -> Iterator[Entry]:
+    yield norm("attn_norm", "input_layernorm", config["hidden_size"])
+    yield norm("ffn_norm", "post_attention_layernorm", config["hidden_size"])
+
+
+def query_key_norms(config: Config, values: Transform | None = None) -> Iterator[Entry]:
+    yield norm("attn_q_norm", "self_attn.q_norm", config["head_dim"], values)
+    yield norm("attn_k_norm", "self_attn.k_norm", config["head_dim"], values)
+
+
+def attention(
+    config: Config, bias: bool = False, output_bias: bool = False, rotary: RowOrder | None = None, gated: bool = False
+) -> Iterator[Entry]:
+    """`gated` says that the rows of each query head are followed by those of its output gate."""
+    hidden = config["hidden_size"]
+    queries = config["num_attention_heads"] * config["head_dim"]
+    keys = config["num_key_value_heads"] * config["head_dim"]
+    yield from linear("attn_q", "self_attn.q_proj", (queries * (1 + gated), hidden), bias, rotary)
+    yield from linear("attn_k", "self_attn.k_proj", (keys, hidden), bias, rotary)
+    yield from linear("attn_v", "self_attn.v_proj", (keys, hidden), bias)
+    yield from fused("attn_qkv", ("attn_q", "attn_k", "attn_v"), bias)
+    yield from linear("attn_output", "self_attn.o_proj", (hidden, queries), output_bias)
+
+
+def gated_mlp(
+    hidden: int,
+    width: int,
+    bias: bool = False,
+    suffix: str = "",
+    module: str = "mlp",
+    stack: tuple[int, ...] = (),
+) -> Iterator[Entry]:
+    yield from linear(f"ffn_gate{suffix}", f"{module}.gate_proj", (*stack, width, hidden), bias)
+    yield from linear(f"ffn_up{suffix}", f"{module}.up_proj", (*stack, width, hidden), bias)
+    yield from linear(f"ffn_down{suffix}", f"{module}.down_proj", (*stack, hidden, width), bias)
+
+
+def routed_experts(hidden: int, width: int, experts: int, bias: bool = False) -> Iterator[Entry]:
+    yield Tensor("ffn_gate_inp.weight", "mlp.gate.weight", (experts, hidden), dense=True)
+    yield from gated_mlp(hidden, width, bias, "_exps", "mlp.experts", (experts,))
+    yield from fused("ffn_gate_up_exps", ("ffn_gate_exps", "ffn_up_exps"), bias)

@@ -1,0 +1,1 @@
+"""Everything that touches vLLM, torch or the kernels."""

@@ -1,0 +1,88 @@
+"""The model loader: packed layers fill themselves, and the rest goes through the model's own code."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from vllm.logger import init_logger
+from vllm.model_executor.model_loader.base_loader import BaseModelLoader
+from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
+from vllm.model_executor.models.utils import PPMissingLayer, StageMissingLayer
+
+import gguf_kernels
+from gguf_core.engine.names import canonical
+from gguf_core.engine.packed import KernelUses, PackedMethod, config_mismatch
+from gguf_core.engine.patches import embeddings_built_with
+from gguf_core.engine.reading import checkpoint_tensors
+from gguf_core.plan import Weight
+from gguf_core.snapshot import FORMAT_NAME, snapshot_plan
+
+logger = init_logger(f"vllm.{__name__}")
+
+
+class GGUFLoader(BaseModelLoader):
+    def download_model(self, model_config: Any) -> None:
+        """The files are on this machine by the time that there is a snapshot."""
+
+    def load_model(self, vllm_config: Any, model_config: Any, prefix: str = "") -> Any:
+        if model_config.quantization == FORMAT_NAME:
+            return super().load_model(vllm_config, model_config, prefix)
+        # A drafter inherits its target's loader, also when it is an ordinary checkpoint.
+        stock = dataclasses.replace(self.load_config, load_format="auto", model_loader_extra_config={})
+        return DefaultModelLoader(stock).load_model(vllm_config, model_config, prefix)
+
+    def create_model(self, vllm_config: Any, model_config: Any, prefix: str = "") -> Any:
+        with embeddings_built_with(vllm_config.quant_config):
+            return super().create_model(vllm_config, model_config, prefix)
+
+    def load_weights(self, model: torch.nn.Module, model_config: Any) -> None:
+        plan = snapshot_plan(model_config.hf_config.quantization_config)
+        load_planned(model, list(plan.weights.values()))
+
+
+def load_planned(model: Any, weights: list[Weight]) -> None:
+    """Load `weights`, check that they fill every parameter, and compile the kernels."""
+    layers = [
+        (layer, method)
+        for layer in model.modules()
+        if isinstance(method := getattr(layer, "quant_method", None), PackedMethod)
+    ]
+    filled = {id(parameter) for layer, method in layers for parameter in method.load(layer)}
+
+    packed = {weight.entry.checkpoint for _, method in layers for weight in method.weights}
+    dense = [w for w in _held_here(model, weights) if w.entry.checkpoint not in packed]
+    if widened := [w.entry.gguf for w in dense if not w.source.type.is_float]:
+        logger.info("Dequantizing %d tensors that vLLM needs dense: %s", len(widened), widened[:3])
+    loaded = model.load_weights(_dense_tensors(model, dense))
+
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    filled |= {id(parameters[name]) for name in loaded if name in parameters}
+    if empty := [name for name, parameter in parameters.items() if id(parameter) not in filled]:
+        more = f" and {len(empty) - 1} more" if len(empty) > 1 else ""
+        raise config_mismatch(weights[0], f"no tensor fills the parameter {empty[0]!r}{more}")
+
+    uses = KernelUses()
+    for layer, method in layers:
+        method.declare_kernels(layer, uses)
+    gguf_kernels.warm_up(dense=uses.dense, embeddings=uses.embeddings, experts=uses.experts)
+
+
+def _held_here(model: torch.nn.Module, weights: Iterable[Weight]) -> Iterator[Weight]:
+    """Leave out the weights of modules that are on another pipeline rank, or switched off."""
+    absent = tuple(
+        f"{canonical(name)}."
+        for name, module in model.named_modules(remove_duplicate=False)
+        if isinstance(module, PPMissingLayer | StageMissingLayer)
+    )
+    return (w for w in weights if not canonical(w.entry.checkpoint).startswith(absent))
+
+
+def _dense_tensors(model: torch.nn.Module, weights: Iterable[Weight]) -> Iterator[tuple[str, torch.Tensor]]:
+    parameters = {canonical(name): parameter for name, parameter in model.named_parameters()}
+    for weight in weights:
+        for name, values in checkpoint_tensors(weight):
+            parameter = parameters.get(canonical(name))
+            # vLLM warns of each tensor that it has to narrow, and every norm in a GGUF is F32.
+            is_whole = parameter is not None and parameter.shape == values.shape
+            yield name, values.to(parameter.dtype) if parameter is not None and is_whole else values

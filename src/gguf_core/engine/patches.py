@@ -1,0 +1,62 @@
+"""Every change that we make to vLLM, where it has no registry to use instead."""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from vllm.engine import arg_utils
+
+from gguf_core.files import is_gguf_reference
+
+
+@functools.cache
+def claim_gguf_references() -> None:
+    """Point the engine's arguments at a snapshot, just before vLLM first reads the model."""
+    for name in ("create_engine_config", "create_model_config"):
+        method = getattr(arg_utils.EngineArgs, name)
+        setattr(arg_utils.EngineArgs, name, _after_rewriting(method))
+
+    # Offline, vLLM takes whatever is not an existing path for a Hub repository.
+    get_model_path = arg_utils.get_model_path
+
+    @functools.wraps(get_model_path)
+    def keep_gguf_reference(model: str, *args: Any, **kwargs: Any) -> Any:
+        return model if is_gguf_reference(model) else get_model_path(model, *args, **kwargs)
+
+    arg_utils.get_model_path = keep_gguf_reference
+
+
+def _after_rewriting(method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def wrapper(engine_args: arg_utils.EngineArgs, *args: Any, **kwargs: Any) -> Any:
+        if is_gguf_reference(engine_args.model):
+            from gguf_core.engine.arguments import point_at_snapshot
+
+            point_at_snapshot(engine_args)
+        return method(engine_args, *args, **kwargs)
+
+    return wrapper
+
+
+@contextlib.contextmanager
+def embeddings_built_with(quant_config: Any) -> Iterator[None]:
+    """Give `quant_config` to the embeddings and heads that some models build without one."""
+    from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+
+    original = VocabParallelEmbedding.__init__
+    signature = inspect.signature(original)
+
+    @functools.wraps(original)
+    def initialize(*args: Any, **kwargs: Any) -> None:
+        call = signature.bind(*args, **kwargs)
+        if call.arguments.get("quant_config") is None:
+            call.arguments["quant_config"] = quant_config
+        original(*call.args, **call.kwargs)
+
+    VocabParallelEmbedding.__init__ = initialize
+    try:
+        yield
+    finally:
+        VocabParallelEmbedding.__init__ = original

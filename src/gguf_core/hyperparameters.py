@@ -1,0 +1,52 @@
+"""Checked access to the metadata keys that start with the architecture's name."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from gguf_core.errors import GGUFError, refusal
+from gguf_core.header import Header
+
+CONVERT_AGAIN = "Convert the model again with llama.cpp, or use another file"
+
+
+class Hyperparameters:
+    """Each getter refuses a value of the wrong kind, and a missing one that has no default."""
+
+    def __init__(self, header: Header) -> None:
+        self.header = header
+        self._prefix = f"{header.metadata['general.architecture']}."
+
+    def __contains__(self, key: str) -> bool:
+        return self._prefix + key in self.header.metadata
+
+    def count(self, key: str, default: int | None = None, minimum: int = 1) -> int:
+        def is_valid(value: Any) -> bool:
+            return type(value) is int and value >= minimum
+
+        return int(self.get(key, default, is_valid, f"a whole number of at least {minimum}"))
+
+    def number(self, key: str, default: float | None = None) -> float:
+        def is_valid(value: Any) -> bool:
+            return type(value) in (int, float) and 0 <= value < math.inf
+
+        # The file holds float32: seven digits give back the 1e-6 that the checkpoint said.
+        return float(f"{self.get(key, default, is_valid, 'a finite number of at least 0'):.7g}")
+
+    def text(self, key: str, default: str | None = None) -> str:
+        return str(self.get(key, default, lambda value: isinstance(value, str), "text"))
+
+    def get(self, key: str, default: Any, is_valid: Callable[[Any], bool], expected: str) -> Any:
+        value = self.header.metadata.get(self._prefix + key, default)
+        if value is None:
+            raise self.refusal(key, "is missing")
+        if not is_valid(value):
+            raise self.refusal(key, f"is {value!r:.60}, not {expected}")
+        return value
+
+    def has_tensor(self, *names: str) -> bool:
+        """Whether the file has any of these tensors."""
+        return any(name in self.header.tensors for name in names)
+
+    def refusal(self, key: str, problem: str) -> GGUFError:
+        return refusal(self.header.path, f"the key {self._prefix}{key} {problem}", CONVERT_AGAIN)

@@ -1,0 +1,122 @@
+"""Match a file's tensors with its family's table, and refuse whatever does not fit."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from gguf_core.errors import refusal
+from gguf_core.families import find_family
+from gguf_core.files import read_floats
+from gguf_core.header import Header, TensorInfo
+from gguf_core.hyperparameters import CONVERT_AGAIN, Hyperparameters
+from gguf_core.table import Config, Entry, Fused, Tensor, Unused
+
+
+@dataclass(frozen=True)
+class Weight:
+    """One tensor of the checkpoint, and where the file has it."""
+
+    entry: Tensor
+    source: TensorInfo
+    source_shape: tuple[int, ...]
+    """The entry's shape, with more rows if `source` is fused."""
+    first_row: int = 0
+    scales: tuple[float, ...] | None = None
+    """NVFP4's factor for the tensor, or one for each expert."""
+    companions: tuple[TensorInfo, ...] = ()
+
+    @property
+    def row_axis(self) -> int:
+        return _row_axis(self.entry)
+
+    @property
+    def row_count(self) -> int:
+        return self.entry.shape[self.row_axis]
+
+    @property
+    def is_packable(self) -> bool:
+        return not self.entry.dense and self.entry.values is None
+
+    def source_rows(self, rows: range | None = None) -> Sequence[int]:
+        """The rows of `source` that hold these rows of the checkpoint, or all of them."""
+        rows = range(self.row_count) if rows is None else rows
+        if self.entry.rows is None:
+            return range(self.first_row + rows.start, self.first_row + rows.stop)
+        order = self.entry.rows(self.row_count)
+        return [self.first_row + order[row] for row in rows]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A model as its checkpoint had it: the config, and the weights by checkpoint name."""
+
+    config: Config
+    weights: Mapping[str, Weight]
+
+
+def plan_model(header: Header) -> Plan:
+    family = find_family(header)
+    config = family.config(Hyperparameters(header))
+    return Plan(config, plan_weights(header, family.table(config)))
+
+
+def plan_weights(header: Header, table: Iterable[Entry]) -> dict[str, Weight]:
+    """Find each entry's tensor. Every tensor of the file must be used, or listed as unused."""
+    entries = list(table)
+    wanted = {entry.gguf: entry for entry in entries if isinstance(entry, Tensor)}
+    fused_into = {
+        part: entry
+        for entry in entries
+        if isinstance(entry, Fused) and entry.gguf in header.tensors
+        for part in entry.parts
+    }
+    used: set[str] = set()
+
+    def take(name: str, shape: tuple[int, ...]) -> TensorInfo:
+        used.add(name)
+        return _require_tensor(header, name, shape)
+
+    weights = {}
+    for entry in wanted.values():
+        name, shape, first_row = entry.gguf, entry.shape, 0
+        if fused := fused_into.get(name):
+            axis = _row_axis(entry)
+            rows = [wanted[part].shape[axis] for part in fused.parts]
+            first_row = sum(rows[: fused.parts.index(name)])
+            name, shape = fused.gguf, (*shape[:axis], sum(rows), *shape[axis + 1 :])
+        source, scales = take(name, shape), None
+        if source.type.name == "NVFP4":
+            stem = name.removesuffix(".weight")
+            used.add(f"{stem}.input_scale")  # serves quantized activations, which ours are not
+            if f"{stem}.scale" in header.tensors and f"{stem}.scale" not in wanted:
+                scales = tuple(read_floats(take(f"{stem}.scale", (math.prod(shape[:-2]),))))
+        companions = tuple(take(companion, entry.shape) for companion in entry.companions)
+        weights[entry.checkpoint] = Weight(entry, source, shape, first_row, scales, companions)
+
+    unused = [entry for entry in entries if isinstance(entry, Unused)]
+    unknown = [
+        tensor
+        for tensor in header.tensors.values()
+        if tensor.name not in used and not any(entry.covers(tensor.name) for entry in unused)
+    ]
+    if unknown:
+        more = f" (and {len(unknown) - 1} more)" if len(unknown) > 1 else ""
+        cause = f"the tensor {unknown[0].name!r}{more} is unknown for this architecture"
+        remedy = "Skipping it could change the output: use a file without it, or a newer release"
+        raise refusal(unknown[0].path, cause, remedy)
+    return weights
+
+
+def _row_axis(entry: Tensor) -> int:
+    last = len(entry.shape) - 1
+    return last if entry.gguf.endswith(".bias") else max(last - 1, 0)
+
+
+def _require_tensor(header: Header, name: str, shape: tuple[int, ...]) -> TensorInfo:
+    if name not in header.tensors:
+        raise refusal(header.path, f"the tensor {name!r} is missing", CONVERT_AGAIN)
+    tensor = header.tensors[name]
+    if (1,) * (len(shape) - len(tensor.shape)) + tensor.shape != shape:
+        cause = f"the tensor {name!r} has the shape {tensor.shape}, but the metadata gives {shape}"
+        raise refusal(tensor.path, cause, CONVERT_AGAIN)
+    return tensor

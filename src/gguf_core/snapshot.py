@@ -1,0 +1,101 @@
+"""The snapshot: a checkpoint-style folder without weights, from which vLLM builds the model."""
+
+import functools
+import hashlib
+import json
+import math
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from gguf_core.errors import refusal
+from gguf_core.files import ModelFiles, open_model
+from gguf_core.header import Header
+from gguf_core.overrides import Overrides
+from gguf_core.plan import Plan, plan_model
+from gguf_core.table import Config
+from gguf_core.tokenizer import stop_token_ids, write_tokenizer
+
+FORMAT_NAME = "gguf"
+_SAMPLING_KEYS = {
+    "temp": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "penalty_repeat": "repetition_penalty",
+}
+
+
+def build_snapshot(
+    model: ModelFiles,
+    cache_root: Path,
+    overrides: Overrides | None = None,
+    with_tokenizer: bool = True,
+) -> Path:
+    """Audit the model and return its snapshot, which is written unless it is already there."""
+    overrides = overrides or Overrides()
+    source = {"quant_method": FORMAT_NAME, "file": str(model.path), "digest": model.digest}
+    config = overrides.apply(plan_model(model).config) | {"quantization_config": source}
+    # vLLM keys its compiled graphs by this folder's name, so the name covers all that shapes them.
+    identity = json.dumps([config, overrides.generation_config, with_tokenizer, _code_digest()])
+    folder = cache_root / FORMAT_NAME / hashlib.sha256(identity.encode()).hexdigest()[:32]
+    if folder.is_dir():
+        return folder
+    generation_config = _generation_config(model, overrides.generation_config or {})
+    # Left out, these would take transformers' defaults for the model type.
+    token_ids = {"bos_token_id": None, "eos_token_id": generation_config["eos_token_id"]}
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".writing-") as scratch:
+            draft = Path(scratch, folder.name)
+            draft.mkdir()
+            _write_json(draft / "config.json", token_ids | config)
+            _write_json(draft / "generation_config.json", generation_config)
+            if with_tokenizer:
+                write_tokenizer(model, draft)
+            draft.rename(folder)
+    except OSError as error:
+        if not folder.is_dir():  # else a concurrent start wrote the same snapshot first
+            cause = f"its snapshot cannot be written to {folder.parent} ({error.strerror})"
+            raise refusal(model.path, cause, "Set VLLM_CACHE_ROOT to a writable folder") from None
+    return folder
+
+
+def snapshot_plan(quantization_config: Mapping[str, Any]) -> Plan:
+    """The plan of the file that a snapshot was built from."""
+    return _plan_of(quantization_config["file"], quantization_config["digest"])
+
+
+@functools.cache
+def _plan_of(path: str, digest: str) -> Plan:
+    model = open_model(path)
+    if model.digest != digest:
+        cause = "this is not the file that the engine was configured from"
+        raise refusal(path, cause, "Start again, with the same file on every node")
+    return plan_model(model)
+
+
+def _generation_config(header: Header, user_config: Config) -> Config:
+    config: Config = {}
+    for key, name in _SAMPLING_KEYS.items():
+        value: Any = header.metadata.get(f"general.sampling.{key}")
+        if type(value) in (int, float) and math.isfinite(value):
+            config[name] = max(int(value), 0) if key == "top_k" else round(float(value), 6)
+    if config:
+        config["do_sample"] = True  # transformers rejects sampling settings without it
+    user_stops = user_config.get("eos_token_id")
+    user_stops = [user_stops] if isinstance(user_stops, int) else user_stops or []
+    stops = list(dict.fromkeys([*stop_token_ids(header), *user_stops]))
+    return config | user_config | {"eos_token_id": stops or None}
+
+
+def _write_json(path: Path, content: Config) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n")
+
+
+@functools.cache
+def _code_digest() -> str:
+    """Stands in for a version number, which does not change in an editable install."""
+    sources = sorted(Path(__file__).parent.rglob("*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
