@@ -1,7 +1,9 @@
 """Rebuild the original tokenizer from a file's vocabulary."""
 
 import bisect
-from collections.abc import Callable, Iterable, Sequence
+import math
+import re
+from collections.abc import Callable, Sequence
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
@@ -9,13 +11,13 @@ from gguf_core.tokenizer.split_rules import SPLIT_RULES
 from gguf_core.tokenizer.stops import TURN_ENDS
 from gguf_core.tokenizer.vocabulary import TokenType, Vocabulary
 
+_Merges = list[tuple[str, str]]
+
 _SPACE = "▁"
 # Some converters left these as normal tokens, which no merge would ever reach.
 _TURN_MARKERS = TURN_ENDS | {"<|im_start|>", "<start_of_turn>"}
-# Special in the original. The converter demotes them so that llama.cpp prints them.
-_GEMMA4_MARKERS = frozenset(
-    {"<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>", '<|"|>'}
-)
+# All special in the original. The converter demotes some on purpose, and misses those that the config gives no role.
+_GEMMA4_MARKER = re.compile(r'<\|[a-z_"]+\|?>|<[a-z_]+\|>')
 
 
 def build_tokenizer(vocabulary: Vocabulary) -> Tokenizer:
@@ -41,16 +43,33 @@ def _byte_level(vocabulary: Vocabulary) -> Tokenizer:
 
 
 def _sentencepiece(vocabulary: Vocabulary) -> Tokenizer:
-    merges = _merges_from_scores(vocabulary)
-    return _with_byte_fallback(vocabulary, merges, vocabulary.types, vocabulary.value("add_space_prefix", bool, True))
+    tokens, types = vocabulary.tokens, vocabulary.types
+    prefixes_space = vocabulary.value("add_space_prefix", bool, True)
+    scores = {
+        token: score
+        for token, score, kind in zip(tokens, vocabulary.scores(), types, strict=True)
+        if kind == TokenType.NORMAL
+    }
+    if len(set(scores.values())) == 1:
+        # Converted without a tokenizer.model, so every score is a placeholder. Ids follow the order of training.
+        scores = {token: -index for index, token in enumerate(scores)}
+    # The converter spells Gemma's runs of spaces with real ones. The original forms them before any other piece.
+    runs = {
+        token: _SPACE * len(token)
+        for token, kind in zip(tokens, types, strict=True)
+        if kind == TokenType.USER_DEFINED and not token.strip(" ")
+    }
+    merges = _merges_from_scores(scores | dict.fromkeys(runs.values(), math.inf))
+    return _with_byte_fallback(vocabulary, [runs.get(token, token) for token in tokens], types, merges, prefixes_space)
 
 
 def _gemma4(vocabulary: Vocabulary) -> Tokenizer:
+    tokens = vocabulary.tokens
     types = [
-        TokenType.CONTROL if token in _GEMMA4_MARKERS else kind
-        for token, kind in zip(vocabulary.tokens, vocabulary.types, strict=True)
+        TokenType.CONTROL if _GEMMA4_MARKER.fullmatch(token) else kind
+        for token, kind in zip(tokens, vocabulary.types, strict=True)
     ]
-    return _with_byte_fallback(vocabulary, vocabulary.merges(), types, prefixes_space=False)
+    return _with_byte_fallback(vocabulary, tokens, types, vocabulary.merges(), prefixes_space=False)
 
 
 _BUILDERS: dict[str, Callable[[Vocabulary], Tokenizer]] = {
@@ -61,21 +80,14 @@ _BUILDERS: dict[str, Callable[[Vocabulary], Tokenizer]] = {
 
 
 def _with_byte_fallback(
-    vocabulary: Vocabulary, merges: Iterable[tuple[str, str]], types: Sequence[int], prefixes_space: bool
+    vocabulary: Vocabulary, tokens: Sequence[str], types: Sequence[int], merges: _Merges, prefixes_space: bool
 ) -> Tokenizer:
     """BPE over the characters of the whole text, with a visible space and a token for each byte."""
-    tokens = vocabulary.tokens
     encoding: list[normalizers.Normalizer] = [normalizers.Replace(" ", _SPACE)]
     decoding = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     if prefixes_space:
         encoding.insert(0, normalizers.Prepend(_SPACE))
         decoding.append(decoders.Strip(" ", left=1))
-    else:
-        # The converter spells Gemma's runs of spaces with real ones. The original matches them after normalising.
-        tokens = [
-            token.replace(" ", _SPACE) if kind == TokenType.USER_DEFINED else token
-            for token, kind in zip(tokens, types, strict=True)
-        ]
     unknown = vocabulary.token_id("unknown")
     if unknown is None and TokenType.UNKNOWN in types:
         unknown = types.index(TokenType.UNKNOWN)
@@ -83,18 +95,13 @@ def _with_byte_fallback(
     tokenizer = _bpe(tokens, merges, byte_fallback=True, **fallback)
     tokenizer.normalizer = normalizers.Sequence(encoding)
     tokenizer.decoder = decoders.Sequence(decoding)
-    _add_markers(tokenizer, tokens, types, normalized=not prefixes_space)
+    _add_markers(tokenizer, tokens, types)
     _frame_texts(tokenizer, vocabulary, adds_bos=True)
     return tokenizer
 
 
-def _merges_from_scores(vocabulary: Vocabulary) -> list[tuple[str, str]]:
+def _merges_from_scores(scores: dict[str, float]) -> _Merges:
     """SentencePiece joins whichever two neighbours make the piece with the highest score."""
-    entries = zip(vocabulary.tokens, vocabulary.scores(), vocabulary.types, strict=True)
-    scores = {token: score for token, score, kind in entries if kind == TokenType.NORMAL}
-    if len(set(scores.values())) == 1:
-        # Converted without a tokenizer.model, so every score is a placeholder. Ids follow the order of training.
-        scores = {token: -index for index, token in enumerate(scores)}
     lengths = sorted(set(map(len, scores)))
     merges = [
         (piece[:cut], piece[cut:])
@@ -106,19 +113,19 @@ def _merges_from_scores(vocabulary: Vocabulary) -> list[tuple[str, str]]:
     return sorted(merges, key=lambda pair: (-scores[pair[0] + pair[1]], -len(pair[0]), -len(pair[1])))
 
 
-def _bpe(tokens: Sequence[str], merges: Iterable[tuple[str, str]], **options: object) -> Tokenizer:
+def _bpe(tokens: Sequence[str], merges: _Merges, **options: object) -> Tokenizer:
     ids = {token: index for index, token in reversed(list(enumerate(tokens)))}
     # The converter respells added tokens, which strands their merges. They are matched before any merge anyway.
     usable = [(left, right) for left, right in merges if left in ids and right in ids and left + right in ids]
     return Tokenizer(models.BPE(ids, usable, **options))
 
 
-def _add_markers(tokenizer: Tokenizer, tokens: Sequence[str], types: Sequence[int], normalized: bool = False) -> None:
+def _add_markers(tokenizer: Tokenizer, tokens: Sequence[str], types: Sequence[int]) -> None:
     """Register the tokens that are matched whole. Replies leave out the special ones, and show the others."""
     markers = []
     for token, kind in zip(tokens, types, strict=True):
         if kind == TokenType.USER_DEFINED:
-            markers.append(AddedToken(token, special=False, normalized=normalized and _SPACE in token))
+            markers.append(AddedToken(token, special=False, normalized=False))
         elif kind in (TokenType.CONTROL, TokenType.UNKNOWN) or token in _TURN_MARKERS:
             markers.append(AddedToken(token, special=True, normalized=False))
     tokenizer.add_tokens(markers)
