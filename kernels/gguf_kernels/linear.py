@@ -1,0 +1,78 @@
+"""`x @ weight.T`: fused for small batches, and through the dense GEMM for large ones."""
+
+import os
+
+import torch
+import torch.nn.functional as functional
+
+from gguf_kernels.device import card_of, runs_triton
+from gguf_kernels.layout import TILE_ROWS, Layout
+from gguf_kernels.ops import define_op, require_activations, require_bias, require_same_device
+from gguf_kernels.product import tuning
+from gguf_kernels.product.inputs import prepared
+from gguf_kernels.product.launch import multiply
+from gguf_kernels.unpacking import unpack_rows
+from gguf_kernels.weight import PackedWeight
+
+TOKEN_LIMIT_VARIABLE = "VLLM_GGUF_MMQ_MAX_TOKENS"
+DENSE_SCRATCH_BYTES = 384 << 20
+
+
+def fused_token_limit(weight: PackedWeight) -> int:
+    """Above this many tokens, the weight is dequantized for the dense GEMM."""
+    setting = os.environ.get(TOKEN_LIMIT_VARIABLE)
+    if not setting:
+        return tuning.fused_token_limit(card_of(weight.data.device), weight.layout)
+    if not setting.isdecimal():
+        raise ValueError(f"{TOKEN_LIMIT_VARIABLE} is {setting!r}. Set it to a number of tokens, or unset it")
+    return int(setting)
+
+
+def fused_matmul(x: torch.Tensor, weight: PackedWeight, bias: torch.Tensor | None, out: torch.Tensor) -> None:
+    card = card_of(x.device)
+    tile = tuning.token_tile(card, len(x))
+    launches = tuning.launches(card, weight.layout.slabs, tile, -(-len(x) // tile))
+    multiply(prepared(x, weight.layout, launches[0].tiling, x.dtype), weight, out, launches, bias)
+
+
+def dense_matmul(x: torch.Tensor, weight: PackedWeight, bias: torch.Tensor | None, out: torch.Tensor) -> None:
+    rows, width = weight.layout.rows, weight.layout.width
+    chunks = -(-rows * width * x.itemsize // DENSE_SCRATCH_BYTES)
+    chunk_rows = -(-rows // chunks // TILE_ROWS) * TILE_ROWS
+    scratch = x.new_empty(min(rows, chunk_rows), width)
+    for first in range(0, rows, chunk_rows):
+        chunk, columns = scratch[: rows - first], slice(first, first + chunk_rows)
+        unpack_rows(weight, first, chunk)
+        if bias is None:
+            torch.mm(x, chunk.T, out=out[:, columns])
+        else:
+            torch.addmm(bias[columns].to(x.dtype), x, chunk.T, out=out[:, columns])
+
+
+def _output(x: torch.Tensor, data: torch.Tensor, layout: str, bias: torch.Tensor | None) -> torch.Tensor:
+    return x.new_empty(*x.shape[:-1], Layout.named(layout).rows)
+
+
+@define_op(fake=_output)
+def gguf_linear(x: torch.Tensor, data: torch.Tensor, layout: str, bias: torch.Tensor | None) -> torch.Tensor:
+    weight = PackedWeight(data, Layout.named(layout))
+    rows, width = weight.layout.rows, weight.layout.width
+    require_same_device(data, x=x, bias=bias)
+    require_activations(x, width)
+    require_bias(bias, rows)
+    if weight.layout.experts > 1:
+        raise ValueError(f"A weight of {weight.layout.experts} experts needs `routed_experts`")
+    if not runs_triton(data.device):
+        dense = weight.dense()[0]
+        return functional.linear(x.to(dense.dtype), dense, bias if bias is None else bias.to(dense.dtype)).to(x.dtype)
+    out = _output(x, data, layout, bias)
+    if tokens := out.numel() // rows:
+        fused = x.dtype != torch.float32 and tokens <= fused_token_limit(weight)
+        with torch.cuda.device_of(data):
+            (fused_matmul if fused else dense_matmul)(x.reshape(tokens, width), weight, bias, out.view(tokens, rows))
+    return out
+
+
+def matmul(x: torch.Tensor, weight: PackedWeight, bias: torch.Tensor | None = None) -> torch.Tensor:
+    """`x @ weight.T + bias`, for activations of any leading shape."""
+    return torch.ops.gguf_kernels.gguf_linear(x, weight.data, weight.layout.key, bias)

@@ -1,0 +1,1 @@
+"""The fused matmul: one kernel, its inner loops, and how it is launched."""

@@ -1,0 +1,89 @@
+"""Bringing activations into the form that the matmul reads, with a gated activation on the way if one is due."""
+
+import torch
+import torch.nn.functional as functional
+import triton
+import triton.language as tl
+
+from gguf_kernels.device import card_of
+from gguf_kernels.formats import GROUP
+from gguf_kernels.layout import Layout
+from gguf_kernels.primitives import await_inputs
+from gguf_kernels.product.tiling import Tiling
+from gguf_kernels.tiles import heads_of, input_column
+
+ACTIVATIONS = {
+    "silu": lambda gate, up: functional.silu(gate) * up,
+    "gelu": lambda gate, up: functional.gelu(gate) * up,
+    "gelu_tanh": lambda gate, up: functional.gelu(gate, approximate="tanh") * up,
+    "swigluoai": lambda gate, up: functional.silu(1.702 * gate.clamp(max=7)) / 1.702 * (up.clamp(-7, 7) + 1),
+}
+"""In torch, for devices without Triton. `_gated` has the same."""
+PROGRAM_TOKENS = 16
+
+
+@triton.jit
+def _gated(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    if ACTIVATION == "silu":
+        opening = tl.sigmoid(gate)
+    elif ACTIVATION == "gelu":
+        opening = 0.5 + 0.5 * tl.erf(gate * 0.7071067811865476)
+    elif ACTIVATION == "gelu_tanh":
+        opening = tl.sigmoid(1.5957691216057308 * (gate + 0.044715 * gate * gate * gate))
+    else:
+        gate, up = tl.minimum(gate, 7.0), tl.clamp(up, -7.0, 7.0) + 1.0
+        opening = tl.sigmoid(1.702 * gate)
+    return gate * opening * up
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def gguf_prepare(
+    X: tl.tensor,
+    Out: tl.tensor,
+    x_stride: int,
+    width: int,
+    tokens: int,
+    HEADS: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    OPERAND_ORDER: tl.constexpr,
+    TOKENS: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    steps = tl.cdiv(width, 128)
+    token = (tl.program_id(0) // steps * TOKENS + tl.arange(0, TOKENS)).to(tl.int64)[:, None]
+    column = (tl.program_id(0) % steps * 128 + tl.arange(0, 128))[None, :]
+    source, held = X + token * x_stride + input_column(column, HEADS), (token < tokens) & (column < width)
+    await_inputs(OVERLAP)
+    x = tl.load(source, mask=held, other=0.0)
+    if ACTIVATION is not None:
+        x = _gated(x, tl.load(source + width, mask=held, other=0.0), ACTIVATION).to(Out.dtype.element_ty)
+    if OPERAND_ORDER:
+        x = x.reshape(TOKENS, 4, 16, 2).permute(0, 2, 1, 3).reshape(TOKENS, 128)
+    tl.store(Out + token * (steps * 128) + column, x, mask=token < tokens)
+
+
+def aligned(x: torch.Tensor) -> torch.Tensor:
+    """Rows that start at multiples of 16 elements and are whole groups long. Any other would be a new variant."""
+    if x.shape[1] % GROUP:
+        return functional.pad(x, (0, -x.shape[1] % GROUP)).contiguous()
+    if x.stride(1) != 1 or x.stride(0) % 16 or x.data_ptr() % 16:
+        return x.new_empty(x.shape).copy_(x)
+    return x
+
+
+def prepared(
+    x: torch.Tensor, layout: Layout, tiling: Tiling, dtype: torch.dtype, activation: str | None = None
+) -> torch.Tensor:
+    """`x` as `multiply` wants it. With an `activation`, `x` is the gate's columns followed by the up projection's."""
+    if activation is None:
+        x = aligned(x)
+        if not tiling.is_warpgroup:
+            return x
+    card, steps = card_of(x.device), layout.slabs[0].steps
+    out = torch.empty(len(x), steps * 128, dtype=dtype, device=x.device)
+    gguf_prepare[(triton.cdiv(len(x), PROGRAM_TOKENS) * steps,)](
+        *(x, out, x.stride(0), layout.width, len(x), heads_of(layout if tiling.is_warpgroup else None)),
+        *(activation, tiling.is_warpgroup, PROGRAM_TOKENS, card.overlaps_launches),
+        **card.early_start,
+    )
+    return out

@@ -1,0 +1,70 @@
+"""The launch settings that are compiled into a kernel, and the register layouts that follow from them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from triton.experimental.gluon import language as gl
+
+
+def _doublings(start: int, stop: int) -> list[int]:
+    return [1 << power for power in range(start.bit_length() - 1, stop.bit_length() - 1)]
+
+
+@dataclass(frozen=True, repr=False)
+class Tiling:
+    """One program's tile of the output, and the loop that sums it up."""
+
+    loop: str
+    """"warp" (`mma`, from sm_80 on), "warpgroup" (`wgmma`, Hopper's) or "portable"."""
+    rows: int
+    tokens: int
+    warps: int
+    stages: int = 3
+    """Steps of activations in shared memory."""
+    overlap: bool = False
+    """Whether the kernel may start, and prefetch, while the one before it still runs."""
+    prefetch: int = 0
+    """How many steps ahead weights are asked into L2."""
+    registers: int | None = None
+    late: bool = False
+    rolling: bool = True
+
+    def __repr__(self) -> str:
+        return "_".join(str(value) for value in vars(self).values())
+
+    @property
+    def is_portable(self) -> bool:
+        return self.loop == "portable"
+
+    @property
+    def is_warpgroup(self) -> bool:
+        return self.loop == "warpgroup"
+
+    @property
+    def total_layout(self) -> Any:
+        if self.is_warpgroup:
+            return gl.NVMMADistributedLayout([3, 0], [self.warps, 1], [16, self.tokens, 16])
+        return gl.NVMMADistributedLayout([2, 0], [self.warps, 1], [16, 8])
+
+    @property
+    def group_layout(self) -> Any:
+        """[rows, 4]: a thread has one group of each row that it holds in the operand."""
+        return gl.DistributedLinearLayout(
+            reg_bases=[[row, 0] for row in (8, *_doublings(16 * self.warps, self.rows))],
+            lane_bases=[[0, 1], [0, 2], [1, 0], [2, 0], [4, 0]],
+            warp_bases=[[row, 0] for row in _doublings(16, 16 * self.warps)],
+            block_bases=[],
+            shape=[self.rows, 4],
+        )
+
+    @property
+    def activation_layout(self) -> Any:
+        """[2 * tokens, 64] in column order, for `mma`: a thread has one group of each token that it holds."""
+        return gl.DistributedLinearLayout(
+            reg_bases=[[0, column] for column in _doublings(1, 32)]
+            + [[2 * token, 0] for token in _doublings(8, self.tokens)],
+            lane_bases=[[0, 32], [1, 0], [2, 0], [4, 0], [8, 0]],
+            warp_bases=[[0, 0] for _ in _doublings(1, self.warps)],
+            block_bases=[],
+            shape=[2 * self.tokens, 64],
+        )

@@ -1,0 +1,53 @@
+"""Compiling every variant that a model's layers can need, so that no request waits for the compiler."""
+
+from collections.abc import Iterable
+
+import torch
+
+from gguf_kernels.device import card_of, runs_triton
+from gguf_kernels.experts import Experts, fused_experts
+from gguf_kernels.linear import dense_matmul, fused_matmul, fused_token_limit
+from gguf_kernels.product import tuning
+from gguf_kernels.unpacking import embedding
+from gguf_kernels.weight import PackedWeight
+
+
+def _zeros(weight: PackedWeight, *shape: int, dtype: torch.dtype | None = None) -> torch.Tensor:
+    return torch.zeros(shape, dtype=dtype or weight.layout.dtype, device=weight.data.device)
+
+
+def _warm_dense(weight: PackedWeight, has_bias: bool) -> None:
+    layout, card = weight.layout, card_of(weight.data.device)
+    bias = _zeros(weight, layout.rows) if has_bias else None
+    dense_matmul(_zeros(weight, 1, layout.width), weight, bias, _zeros(weight, 1, layout.rows))
+    if layout.dtype != torch.float32:
+        largest = tuning.token_tile(card, fused_token_limit(weight))
+        for tokens in (tile for tile in tuning.token_tiles(card) if tile <= largest):
+            fused_matmul(_zeros(weight, tokens, layout.width), weight, bias, _zeros(weight, tokens, layout.rows))
+
+
+def _warm_experts(layer: Experts, top: int) -> None:
+    weight = layer.gate_up
+    x, out = _zeros(weight, 1, weight.layout.width), _zeros(weight, 1, layer.down.layout.rows)
+    ids, weights = _zeros(weight, 1, top, dtype=torch.int32), _zeros(weight, 1, top, dtype=torch.float32)
+    for tile in tuning.routed_token_tiles(card_of(x.device)):
+        fused_experts(x, ids, weights, layer, tile, out)
+
+
+def warm_up(
+    dense: Iterable[tuple[PackedWeight, bool]] = (),
+    embeddings: Iterable[PackedWeight] = (),
+    experts: Iterable[tuple[Experts, int]] = (),
+) -> None:
+    """Run each kernel once, on activations of each layout's dtype.
+
+    `dense` pairs a weight with whether it has a bias, and `experts` pairs a layer with how many a token takes.
+    """
+    for weight, has_bias in {(weight.layout, has_bias): (weight, has_bias) for weight, has_bias in dense}.values():
+        if runs_triton(weight.data.device):
+            _warm_dense(weight, has_bias)
+    for weight in embeddings:
+        embedding(_zeros(weight, 1, dtype=torch.int64), weight, weight.layout.dtype)
+    for layer, top in experts:
+        if runs_triton(layer.gate_up.data.device):
+            _warm_experts(layer, top)
