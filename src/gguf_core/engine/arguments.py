@@ -4,7 +4,7 @@ from pathlib import Path
 
 from vllm import envs
 from vllm.engine.arg_utils import EngineArgs
-from vllm.logger import init_logger
+from vllm.logger import configure_logging_if_needed, init_logger
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
 import gguf_core.engine.quantization  # noqa: F401  (registers the format)
@@ -21,6 +21,7 @@ logger = init_logger(f"vllm.{__name__}")  # vLLM prints only its own loggers
 
 
 def point_at_snapshot(args: EngineArgs) -> None:
+    configure_logging_if_needed(args.create_logging_config())
     model, cache_root = open_model(args.model), Path(envs.VLLM_CACHE_ROOT)
     _check_flags(args)
     _mention_neighbours(args, model.path.parent)

@@ -79,7 +79,8 @@ class GGUFExpertsMethod(PackedMethod, FusedMoEMethodBase):
 
     def declare_kernels(self, layer: Any, uses: KernelUses) -> None:
         gate_up, down = self.gate_up.on(layer.w13_weight), self.down.on(layer.w2_weight)
-        uses.experts.append((gate_up, down, self.activation, bool(self.biases)))
+        experts = gguf_kernels.Experts(gate_up, down, self.activation, layer.expert_map, layer.w13_bias, layer.w2_bias)
+        uses.experts.append((experts, layer.top_k))
 
     def get_fused_moe_quant_config(self, layer: Any) -> None:
         return None

@@ -9,7 +9,7 @@ from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBa
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
 import gguf_kernels
-from gguf_core.engine.packed import KernelUses, PackedMatrix, PackedMethod, require_shape
+from gguf_core.engine.packed import KernelUses, PackedMatrix, PackedMethod, config_mismatch, require_shape
 from gguf_core.plan import Weight
 from gguf_core.slicing import Piece, cut_rows, output_rows, share
 
@@ -88,6 +88,8 @@ class GGUFEmbeddingMethod(_SingleMatrixMethod, QuantizeMethodBase):
             yield from super().load(layer)
 
     def tie_weights(self, layer: Any, embed_tokens: Any) -> Any:
+        if not self.tied:
+            raise config_mismatch(self.weights[0], "it ties the head to the embedding, but the file has both")
         # The method must go with the table: under `--load-format dummy`, some models keep a dense embedding.
         layer.weight, layer.quant_method = embed_tokens.weight, embed_tokens.quant_method
         return layer

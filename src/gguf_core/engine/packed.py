@@ -10,7 +10,7 @@ from gguf_core.engine.reading import packed_rows
 from gguf_core.errors import refusal
 from gguf_core.plan import Weight
 from gguf_core.slicing import Piece, cut_columns
-from gguf_kernels import Interleave, Layout, PackedWeight, Segment, allocate
+from gguf_kernels import Experts, Interleave, Layout, PackedWeight, Segment, allocate
 
 
 @dataclass
@@ -19,7 +19,7 @@ class KernelUses:
 
     dense: list[tuple[PackedWeight, bool]] = field(default_factory=list)
     embeddings: list[PackedWeight] = field(default_factory=list)
-    experts: list[tuple[PackedWeight, PackedWeight, str, bool]] = field(default_factory=list)
+    experts: list[tuple[Experts, int]] = field(default_factory=list)
 
 
 class PackedMethod(abc.ABC):

@@ -1,0 +1,132 @@
+"""Start real engines, each in a process of its own and small enough for a dozen to share a GPU.
+
+GGUF_TEST_ENGINE_ARGS may hold a JSON object of further engine arguments, such as {"moe_backend": "triton"}.
+"""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from dataclasses import dataclass
+from pathlib import Path
+
+import openai
+import pytest
+import torch
+
+from tools.cache import ROOT
+
+ON_GPU = torch.cuda.is_available()
+ENVIRONMENT = {
+    "HF_HUB_OFFLINE": "1",
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    # vLLM keeps there what it learns by inspecting model classes, which saves each later start an import.
+    "VLLM_CACHE_ROOT": os.environ.get("VLLM_CACHE_ROOT", str(ROOT / "vllm")),
+}
+_TIMEOUT = 900
+TEST_LIMITS = {
+    "max_model_len": 1024,
+    "max_num_seqs": 8,
+    "max_num_batched_tokens": 1024,
+    "kv_cache_memory_bytes": 256 << 20,
+    "gpu_memory_utilization": 0.04,  # with the line above, only what must be free at the start
+    "enforce_eager": None if ON_GPU else True,
+}
+
+
+def best_dtype(family):
+    """float32 where the engine has it: not on a GPU, and not for gated delta nets."""
+    return "bfloat16" if ON_GPU or family.startswith("qwen35") else "float32"
+
+
+def engine_arguments(**arguments):
+    """An argument that is None is left to its default."""
+    merged = TEST_LIMITS | json.loads(os.environ.get("GGUF_TEST_ENGINE_ARGS", "{}")) | arguments
+    return {name: value for name, value in merged.items() if value is not None}
+
+
+def probe(model, folder, env=(), **arguments):
+    """What `probe.py` finds in an `LLM` of this model, with the engine's "log"."""
+    folder.mkdir(exist_ok=True)
+    findings = folder / "findings.pt"
+    settings = json.dumps(engine_arguments(model=str(model), **arguments))
+    env = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", **dict(env)}
+    with _process(["-m", "tests.engine.probe", settings, findings], folder, env) as (process, log):
+        if process.wait(_TIMEOUT):
+            pytest.fail(f"The engine ended with status {process.returncode}")
+    return torch.load(findings) | {"log": log.read_text()}
+
+
+@dataclass
+class Server:
+    client: openai.OpenAI
+    model: str
+    log: Path
+
+    def chat(self, messages, **settings):
+        return self.client.chat.completions.create(model=self.model, messages=messages, temperature=0, **settings)
+
+
+@contextlib.contextmanager
+def serve(model, folder, **arguments):
+    """`vllm serve` on the loopback interface."""
+    with socket.create_server(("127.0.0.1", 0)) as reservation:
+        port = reservation.getsockname()[1]
+    command = serve_command(model, host="127.0.0.1", port=port, **arguments)
+    with _process(command, folder, {}) as (process, log):
+        deadline = time.monotonic() + _TIMEOUT
+        while not _answers(f"http://127.0.0.1:{port}/health"):
+            if process.poll() is not None or time.monotonic() > deadline:
+                pytest.fail("The server did not start")
+            time.sleep(0.5)
+        with openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=0) as client:
+            yield Server(client, str(model), log)
+
+
+def serve_command(model, **arguments):
+    """The interpreter's arguments for `vllm serve`, which also work where the script is not on the path."""
+    command = ["-m", "vllm.entrypoints.cli.main", "serve", str(model)]
+    for name, value in engine_arguments(**arguments).items():
+        flag = name.replace("_", "-")
+        if isinstance(value, bool):
+            command.append(f"--{flag}" if value else f"--no-{flag}")
+        else:
+            command += [f"--{flag}", value if isinstance(value, str) else json.dumps(value)]
+    return command
+
+
+def _answers(url):
+    with contextlib.suppress(OSError), urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url, None, 5):
+        return True
+    return False
+
+
+@contextlib.contextmanager
+def _process(command, folder, env):
+    """Offline, in a process group of its own. pytest shows the end of the log if the test fails."""
+    log = folder / "engine.log"
+    with log.open("w") as output:
+        process = subprocess.Popen(
+            [sys.executable, *map(str, command)],
+            cwd=Path(__file__).parents[2],
+            env=os.environ | ENVIRONMENT | env,
+            stdout=output,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+    try:
+        yield process, log
+    finally:
+        process.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(15)
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+        print(f"The end of {log}:", *(line[:300] for line in log.read_text().splitlines()[-120:]), sep="\n")
