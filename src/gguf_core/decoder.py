@@ -12,12 +12,19 @@ HEAD = "output.weight"
 _MAX_LAYERS = 2048  # bounds the table that a damaged count can ask for
 
 
-def decoder_config(model: Hyperparameters, architecture: str, model_type: str) -> Config:
-    """Everything but the feed-forward sizes, whose keys differ between dense and MoE models."""
-    if not model.has_tensor(EMBEDDING):
-        raise refusal(model.header.path, f"the tensor {EMBEDDING!r} is missing", CONVERT_AGAIN)
+def layer_count(model: Hyperparameters) -> int:
     if (layers := model.count("block_count")) > _MAX_LAYERS:
         raise model.refusal("block_count", f"is {layers}, more than {_MAX_LAYERS}")
+    return layers
+
+
+def decoder_config(model: Hyperparameters, architecture: str, model_type: str, kv_heads: int | None = None) -> Config:
+    """Everything but the feed-forward sizes, whose keys differ between dense and MoE models.
+
+    `kv_heads` stands in for the file's count, where that is a list.
+    """
+    if not model.has_tensor(EMBEDDING):
+        raise refusal(model.header.path, f"the tensor {EMBEDDING!r} is missing", CONVERT_AGAIN)
     hidden, heads = model.count("embedding_length"), model.count("attention.head_count")
     return {
         "architectures": [architecture],
@@ -25,9 +32,9 @@ def decoder_config(model: Hyperparameters, architecture: str, model_type: str) -
         "dtype": "bfloat16",
         "vocab_size": model.header.tensors[EMBEDDING].shape[0],
         "hidden_size": hidden,
-        "num_hidden_layers": layers,
+        "num_hidden_layers": layer_count(model),
         "num_attention_heads": heads,
-        "num_key_value_heads": model.count("attention.head_count_kv", heads),
+        "num_key_value_heads": kv_heads or model.count("attention.head_count_kv", heads),
         "head_dim": model.count("attention.key_length", hidden // heads),
         "max_position_embeddings": model.count("context_length"),
         "rms_norm_eps": model.number("attention.layer_norm_rms_epsilon"),
@@ -120,5 +127,11 @@ def gated_mlp(
 
 def routed_experts(hidden: int, width: int, experts: int, bias: bool = False) -> Iterator[Entry]:
     yield Tensor("ffn_gate_inp.weight", "mlp.gate.weight", (experts, hidden), dense=True)
-    yield from gated_mlp(hidden, width, bias, "_exps", "mlp.experts", (experts,))
+    yield from stacked_experts(hidden, width, experts, bias)
+
+
+def stacked_experts(
+    hidden: int, width: int, experts: int, bias: bool = False, module: str = "mlp.experts"
+) -> Iterator[Entry]:
+    yield from gated_mlp(hidden, width, bias, "_exps", module, (experts,))
     yield from fused("ffn_gate_up_exps", ("ffn_gate_exps", "ffn_up_exps"), bias)

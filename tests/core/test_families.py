@@ -35,6 +35,19 @@ def assert_same_tensors(path, original):
     torch.testing.assert_close(tensors(path), tensors(original), rtol=0, atol=0)
 
 
+def one_by_one(stored):
+    """Gemma 4's checkpoints stack their experts, with gate and up in one tensor."""
+    for key, values in stored.items():
+        module, _, projection = key.rpartition(".")
+        if not module.endswith(".experts"):
+            yield key, values
+            continue
+        parts = projection.split("_")[:-1]
+        for expert, matrix in enumerate(values):
+            for part, rows in zip(parts, matrix.chunk(len(parts)), strict=True):
+                yield f"{module}.{expert}.{part}_proj.weight", rows
+
+
 def test_every_family_has_a_tiny_model():
     tested = {open_model(model_file(name)).metadata["general.architecture"] for name in FAMILIES}
     assert tested == set(all_families())
@@ -43,7 +56,7 @@ def test_every_family_has_a_tiny_model():
 @pytest.mark.parametrize("name", FAMILIES)
 def test_the_file_gives_back_every_tensor_of_its_checkpoint(name):
     stored = load_file(checkpoint(name) / "model.safetensors")
-    expected = {canonical(key): values.float() for key, values in stored.items() if not key.startswith("mtp.")}
+    expected = {canonical(key): values.float() for key, values in one_by_one(stored) if not key.startswith("mtp.")}
     # Only the converter's float32 arithmetic, such as adding one to a norm, is not exactly undone.
     torch.testing.assert_close(tensors(model_file(name)), expected, rtol=0, atol=3e-7)
 

@@ -18,8 +18,21 @@ def twin_checkpoint(path, folder):
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(plan.config))
     tensors = {name: values.clone() for weight in plan.weights.values() for name, values in checkpoint_tensors(weight)}
+    if plan.config.get("enable_moe_block"):
+        _stack_experts(tensors, plan.config)
     save_file({name: values.contiguous() for name, values in tensors.items()}, folder / "model.safetensors")
     return folder
+
+
+def _stack_experts(tensors, config):
+    """transformers reads Gemma 4's experts only as two stacked tensors a layer."""
+    for layer in range(config["num_hidden_layers"]):
+        module = f"model.layers.{layer}.experts"
+        gate, up, down = (
+            torch.stack([tensors.pop(f"{module}.{index}.{part}_proj.weight") for index in range(config["num_experts"])])
+            for part in ("gate", "up", "down")
+        )
+        tensors |= {f"{module}.gate_up_proj": torch.cat([gate, up], dim=1), f"{module}.down_proj": down}
 
 
 @torch.no_grad()

@@ -16,6 +16,10 @@ on_cpu = pytest.mark.skipif(ON_GPU, reason="a test of the CPU back end")
     ("qwen3", "F32"),
     ("qwen3", "F16"),
     ("qwen3moe", "BF16"),
+    ("gemma2", "F32"),
+    ("gemma3", "F32"),
+    ("gemma4", "F32"),
+    ("gemma4moe", "F32"),
 ])  # fmt: skip
 def test_a_float_file_matches_its_checkpoint(family, kind, tmp_path):
     findings = probe(model_file(family, kind), tmp_path, dtype=best_dtype(family))
@@ -56,6 +60,7 @@ def test_yarn_as_qwen_documents_it(tmp_path):
     ("llama", {"tensor_parallel_size": 2}),
     ("qwen3moe", {"tensor_parallel_size": 2}),
     ("qwen35", {"tensor_parallel_size": 2}),
+    ("gemma4moe", {"tensor_parallel_size": 2}),
 ], ids=str)  # fmt: skip
 def test_another_mode_of_the_engine(family, arguments, tmp_path):
     path, dtype = mixed_file(family), best_dtype(family)

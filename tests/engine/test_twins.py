@@ -14,7 +14,8 @@ slow = pytest.mark.slow
 def assert_stays_quantized(findings, path):
     """Each quantized tensor is in a packed parameter, the embedding and the head among them."""
     assert any("embed_tokens" in name for name in findings["packed"])
-    assert "lm_head.weight" in findings["packed"]
+    if open_model(path).metadata["general.architecture"] != "gemma2":  # whose head is the embedding's own module
+        assert "lm_head.weight" in findings["packed"]
     if not ON_GPU:
         return
     assert any("gguf_matmul" in name for name in findings["kernels"])
@@ -28,12 +29,17 @@ def assert_stays_quantized(findings, path):
     ("llama", "mixed"),
     ("qwen3moe", "Q4_K_M"),
     ("qwen35", "Q4_K_M"),
+    ("gemma4moe", "Q4_K_M"),
     pytest.param("llama", "Q4_K_M", marks=slow),
     pytest.param("qwen2", "Q4_K_M", marks=slow),
     pytest.param("qwen3", "Q4_K_M", marks=slow),
     pytest.param("qwen35", "IQ3_XXS", marks=slow),
     pytest.param("qwen35moe", "Q4_K_M", marks=slow),
     pytest.param("qwen35moe", "mixed", marks=slow),
+    pytest.param("gemma2", "Q4_K_M", marks=slow),
+    pytest.param("gemma3", "Q4_K_M", marks=slow),
+    pytest.param("gemma3", "IQ3_XXS", marks=slow),
+    pytest.param("gemma4", "Q4_K_M", marks=slow),
 ])  # fmt: skip
 def test_a_quantized_file_matches_its_dense_twin(family, kind, tmp_path):
     path, dtype = mixed_file(family) if kind == "mixed" else model_file(family, kind), best_dtype(family)

@@ -8,7 +8,7 @@ from tokenizers import Tokenizer
 
 from gguf_core.header import read_header
 from gguf_core.tokenizer import write_tokenizer
-from tests.support import Contents, vocab_file
+from tests.support import Contents, checkpoint, model_file, vocab_file
 
 WORDS = ["the", "The", "inter", "nation", "al", "aaaa", "====", "....", "\n", "\t", "1999", "ß", "мир", "中文", "🦙"]
 TEXTS = st.lists(st.sampled_from(WORDS) | st.integers(1, 40).map(" ".__mul__) | st.text("abest ", max_size=9))
@@ -50,3 +50,12 @@ def test_placeholder_scores_give_way_to_the_order_of_ids(tmp_path):
     text = "The unfathomable intricacies of internationalisation bewildered everyone."
     original = reference(read_header(vocab_file("llama-spm")).metadata, prefixes_space=True)
     assert rebuilt(tmp_path, scores=[-1000.0] * 32000).encode(text).ids == original.encode(text, add_bos=True)
+
+
+def test_gemmas_runs_of_spaces_and_newlines_as_sentencepiece_forms_them(tmp_path):
+    write_tokenizer(read_header(model_file("gemma3")), tmp_path)
+    ours = Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
+    original = SentencePieceProcessor(model_file=str(checkpoint("gemma3") / "tokenizer.model"))
+    for run in range(1, 14):
+        text = " " * run + "the" + "\n" * run + " " * run + "<b>build" + " " * run
+        assert ours.encode(text).ids == original.encode(text, add_bos=True)

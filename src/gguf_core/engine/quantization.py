@@ -81,6 +81,8 @@ class GGUFConfig(QuantizationConfig):
             # The Transformers back end announces the layers that it fuses in this mapping.
             parts = FUSED_LAYERS.get(last) or self.packed_modules_mapping.get(last, [last])
             modules = [name.removesuffix(last) + part for part in parts]
+            if last == "qkv_proj" and f"{modules[2]}.weight" not in self.weights:
+                modules[2] = modules[1]  # in Gemma 4's global layers, one projection makes the keys and the values
         if (biases := self._find(modules, "bias")) and not layer.has_bias:
             # vLLM would drop it without a word.
             raise config_mismatch(biases[0], f"it has no place for {biases[0].entry.gguf!r}")
