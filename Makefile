@@ -13,7 +13,7 @@ export PATH := $(abspath $(BIN)):$(PATH)
 # On a CPU, compiling takes minutes, and vLLM would claim nearly all memory for its KV cache.
 SERVE_FLAGS_cpu := --enforce-eager --kv-cache-memory-bytes 2G
 INSTALL_FLAGS_cpu := --override tools/cpu-overrides.txt
-SERVE := $(BIN)/vllm serve --host 127.0.0.1 --port $(PORT) $(SERVE_FLAGS_$(ENGINE))
+SERVE_FLAGS := --host 127.0.0.1 --port $(PORT) $(SERVE_FLAGS_$(ENGINE))
 
 .PHONY: help install serve lint format test test-all
 
@@ -27,7 +27,7 @@ install: $(INSTALLED)
 
 serve: $(INSTALLED)
 ifdef MODEL
-	$(SERVE) "$$MODEL" $(ARGS)
+	$(BIN)/vllm serve "$$MODEL" $(SERVE_FLAGS) $(ARGS)
 else
 	$(BIN)/python -m tools.demo_model
 	@echo 'Once the log says "Application startup complete", paste this into another terminal:'
@@ -35,7 +35,7 @@ else
 	@echo "  curl http://127.0.0.1:$(PORT)/v1/chat/completions -H 'Content-Type: application/json' \\"
 	@echo "    -d '"'{"messages": [{"role": "user", "content": "What is the capital of France?"}], "temperature": 0}'"'"
 	@echo
-	$(SERVE) "$$($(BIN)/python -m tools.demo_model)" --served-model-name SmolLM2-135M-Instruct $(ARGS)
+	$(BIN)/vllm serve "$$($(BIN)/python -m tools.demo_model)" --served-model-name SmolLM2 $(SERVE_FLAGS) $(ARGS)
 endif
 
 lint: $(INSTALLED)
