@@ -230,7 +230,7 @@ def main() -> int:
     for file in files:
         results.append(roofline(file, device, options))
         print(table_row(results[-1], options))
-    print(f"\n{device.name}: {device.bytes_per_second / 1e12:.2f} TB/s, {device.flops / 1e12:.1f} TFLOP/s in bf16")
+    print(f"\n{device.name}: {device.bytes_per_second / 1e12:.3g} TB/s, {device.flops / 1e12:.3g} TFLOP/s in bf16")
     if options.json:
         options.json.write_text(json.dumps({"device": asdict(device), "results": list(map(asdict, results))}, indent=1))
     return 0 if all(result.decode for result in results) else 1
