@@ -58,9 +58,10 @@ $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: pass PYTHON=...")'
 	$(PYTHON) -m venv $(VENV)
 
+# Bytecode is compiled now because, where Python is told not to write any, every engine start would compile it again.
 $(INSTALLED): pyproject.toml tools/cpu-overrides.txt | $(BIN)/python
 	$(BIN)/python -m pip install --quiet uv
-	$(BIN)/uv pip install --python $(BIN)/python $(INSTALL_FLAGS_$(ENGINE)) --editable '.[dev,$(ENGINE)]'
+	$(BIN)/uv pip install --python $(BIN)/python --compile-bytecode $(INSTALL_FLAGS_$(ENGINE)) --editable '.[dev,$(ENGINE)]'
 ifeq ($(ENGINE),cpu)
 	$(BIN)/python tools/name_vllm.py
 endif
