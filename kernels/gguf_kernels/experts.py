@@ -46,7 +46,7 @@ def fused_experts(
     # Three matmuls in a row keep the contract of one only if the first two are not rounded.
     hidden = x.new_empty(pairs, layer.gate_up.layout.rows, dtype=torch.float32)
     inputs = prepared(x, layer.gate_up.layout, first[0].tiling, x.dtype)
-    multiply(inputs, layer.gate_up, hidden, first, layer.gate_up_bias, routes)
+    multiply(inputs, layer.gate_up, hidden, first, layer.gate_up_bias, routes, fresh_routes=True)
     hidden = prepared(hidden, layer.down.layout, second[0].tiling, x.dtype, layer.activation)
     results = x.new_empty(pairs, layer.down.layout.rows)
     multiply(hidden, layer.down, results, second, layer.down_bias, routes)

@@ -37,3 +37,9 @@ def require_activations(x: torch.Tensor, width: int) -> None:
 def require_bias(bias: torch.Tensor | None, *shape: int) -> None:
     if bias is not None and (bias.shape != shape or not bias.is_contiguous()):
         raise ValueError(f"The bias must be contiguous and of shape {shape}, got {tuple(bias.shape)}")
+
+
+def aligned_copy(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """The tensor, copied only if a kernel would need another variant for it."""
+    fits = tensor.dtype == dtype and tensor.is_contiguous() and tensor.data_ptr() % 16 == 0
+    return tensor if fits else tensor.new_empty(tensor.shape, dtype=dtype).copy_(tensor)

@@ -142,22 +142,20 @@ def _decode(words: Words, row: tl.tensor, table: tl.tensor, READER: tl.constexpr
 
 
 @triton.jit
-def side_by_side(parts: Words, LEVELS: tl.constexpr) -> tl.tensor:
-    """Concatenate `2 ** LEVELS` matrices along their columns. In the right layout this only renames registers."""
+def _stacked(parts: Words, LEVELS: tl.constexpr) -> tl.tensor:
+    """`2 ** LEVELS` matrices along a new last axis. This only renames registers."""
     for _ in tl.static_range(LEVELS):
-        merged = ()
-        for index in tl.static_range(0, len(parts), 2):
-            both = tl.join(parts[index], parts[index + 1]).permute(0, 2, 1)
-            merged += (both.reshape(both.shape[0], 2 * both.shape[2]),)
-        parts = merged
-    return parts[0]
+        joined = ()
+        for index in tl.static_range(len(parts) // 2):
+            joined += (tl.join(parts[index], parts[index + len(parts) // 2]),)
+        parts = joined
+    return parts[0].reshape(parts[0].shape[0], parts[0].shape[1], 1 << LEVELS)
 
 
 @triton.jit
 def exact_weights(words: Words, row: tl.tensor, table: tl.tensor, READER: tl.constexpr) -> tl.tensor:
     """[rows, 128] in float32 and column order, bit for bit as ggml computes them."""
     FORMAT: tl.constexpr = READER.format
-    ROWS: tl.constexpr = words[0].shape[0]
     tl.static_assert(not READER.halves.bf16, "only fp16 pairs hold codes at their own size")
     if FORMAT.is_float:
         values = FORMAT.decode(words)
@@ -171,10 +169,7 @@ def exact_weights(words: Words, row: tl.tensor, table: tl.tensor, READER: tl.con
             else:
                 value = code * scales[column * len(scales) // 32]
             values += (value,)
-    columns = ()
-    for column in tl.static_range(32):
-        columns += (values[column].reshape(ROWS * 4, 1),)
-    return side_by_side(columns, 5).reshape(ROWS, 128)
+    return _stacked(values, 5).reshape(row.shape[0], 128)
 
 
 @triton.jit
@@ -207,7 +202,7 @@ def operand_weights(
 ) -> tl.tensor:
     """The first or the second half of a step, [rows, 64], in 16-bit floats and operand order."""
     HALVES: tl.constexpr = READER.halves
-    pairs = side_by_side(_weight_pairs(words, row, table, READER)[8 * HALF : 8 * HALF + 8], 3)
+    pairs = _stacked(_weight_pairs(words, row, table, READER)[8 * HALF : 8 * HALF + 8], 3).permute(0, 2, 1)
     return from_pair(pairs, HALVES).reshape(pairs.shape[0], 64)
 
 

@@ -3,18 +3,26 @@
 import torch
 import triton
 import triton.language as tl
+from triton.experimental import gluon
 
 from gguf_kernels.device import card_of, codebook, runs_triton
+from gguf_kernels.indices import for_storing, group_indices, indices_of
 from gguf_kernels.layout import Layout, Slab
-from gguf_kernels.ops import define_op, require_same_device
+from gguf_kernels.ops import aligned_copy, define_op, require_same_device
 from gguf_kernels.primitives import Halves
 from gguf_kernels.tiles import SLAB_ARGUMENTS, Reader, exact_weights, heads_of, input_column, load_step, slab_arguments
 from gguf_kernels.weight import PackedWeight
 
-PROGRAM_ROWS = 32
+PROGRAM_ROWS = 64
 
 
-@triton.jit(do_not_specialize=[*SLAB_ARGUMENTS, "count", "first", "rows"], do_not_specialize_on_alignment=["Ids"])
+@triton.jit
+def _wanted_rows(Ids: tl.tensor, index: tl.tensor, count: int, first: int, rows: int) -> tl.tensor:
+    """The slab's row for each row of the output, or -1."""
+    wanted = first + (index if Ids is None else tl.load(Ids + index, mask=index < count, other=0))
+    return tl.where((index < count) & (wanted >= 0) & (wanted < rows), wanted, -1).to(tl.int32)
+
+
 def gguf_dequantize(
     W: tl.tensor,
     Table: tl.tensor,
@@ -34,16 +42,24 @@ def gguf_dequantize(
     ROWS: tl.constexpr,
 ) -> None:
     """Row i of `Out` becomes the slab's row `first + i`, or `first + Ids[i]`, if the slab has that row."""
+    GLUON: tl.constexpr = READER.halves.ptx
     steps = tl.cdiv(groups, 4)
-    step, index = tl.program_id(0) % steps, (tl.program_id(0) // steps * ROWS + tl.arange(0, ROWS))[:, None]
-    wanted = first + (index if Ids is None else tl.load(Ids + index, mask=index < count, other=0))
-    held = (index < count) & (wanted >= 0) & (wanted < rows)
-    row = tl.where(held, wanted, 0).to(tl.int32)
+    step, origin = tl.program_id(0) % steps, tl.program_id(0) // steps * ROWS
+    index, group = group_indices(ROWS, GLUON)
+    row = tl.maximum(_wanted_rows(Ids, origin + index, count, first, rows), 0)
     tile = W.to(tl.pointer_type(tl.uint32)) + (first_line + (row // 64).to(tl.int64) * tile_lines) * 32
-    words = load_step(tile, row, tl.arange(0, 4)[None, :], step, (groups, block_shift, block_phase), READER)
-    column = (128 * step + tl.arange(0, 128))[None, :]
-    out = Out + index.to(tl.int64) * width + input_column(column, HEADS)
-    tl.store(out, exact_weights(words, row, Table, READER), mask=held & (column < width))
+    words = load_step(tile, row, group, step, (groups, block_shift, block_phase), READER)
+    values = for_storing(exact_weights(words, row, Table, READER).to(Out.dtype.element_ty), GLUON, WARP_ROWS=8)
+    index, column = indices_of(values, GLUON)
+    index, column = origin + index, 128 * step + column
+    held = (_wanted_rows(Ids, index, count, first, rows) >= 0) & (column < width)
+    tl.store(Out + index.to(tl.int64) * width + input_column(column, HEADS), values, mask=held)
+
+
+KERNELS = {
+    uses_gluon: jit(gguf_dequantize, do_not_specialize=[*SLAB_ARGUMENTS, "count", "first", "rows"])
+    for uses_gluon, jit in ((False, triton.jit), (True, gluon.jit))
+}
 
 
 def _launch(
@@ -52,7 +68,7 @@ def _launch(
     device = out.device
     reader = Reader.of(slab, Halves(bf16=False, ptx=card_of(device).ptx))
     first_line, *geometry = slab_arguments(slab)
-    gguf_dequantize[(triton.cdiv(len(out), PROGRAM_ROWS) * slab.steps,)](
+    KERNELS[reader.halves.ptx][(triton.cdiv(len(out), PROGRAM_ROWS) * slab.steps,)](
         *(weight.data, codebook(slab.format, device), ids, out, weight.layout.width, len(out), first, slab.rows),
         *(first_line + expert * slab.expert_words // 32, *geometry),
         *(reader, heads_of(weight.layout), PROGRAM_ROWS),
@@ -96,7 +112,7 @@ def gguf_embedding(ids: torch.Tensor, data: torch.Tensor, layout: str, dtype: to
         return torch.where(held[..., None], weight.dense()[0][ids * held].to(dtype), 0)
     out = _embedding_shape(ids, data, layout, dtype).zero_()
     if ids.numel():
-        flat_ids = ids.flatten().long().contiguous()
+        flat_ids = aligned_copy(ids.flatten(), torch.int64)
         with torch.cuda.device_of(data):
             for slab in weight.layout.slabs:
                 _launch(weight, slab, out.view(len(flat_ids), -1), -slab.first_row, flat_ids)

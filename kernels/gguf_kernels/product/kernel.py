@@ -8,23 +8,21 @@ arrive adds them up, always in the same order.
 import triton
 import triton.language as tl
 from triton.experimental import gluon
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+from triton.language.extra.cuda import gdc_wait
 
 from gguf_kernels.formats.codes import Words
-from gguf_kernels.primitives import prefetch
+from gguf_kernels.indices import for_storing, indices_of
 from gguf_kernels.product import portable, tensor_cores
-from gguf_kernels.product.work import first_unit, locate, output_rows, owner, prefetch_blocks, prefetch_steps
+from gguf_kernels.product.work import divide, locate, output_rows, owner
 from gguf_kernels.tiles import SLAB_ARGUMENTS
 
-
-@triton.jit
-def _indices_of(matrix: tl.tensor, TILING: tl.constexpr) -> Words:
-    return portable.indices_of(matrix) if TILING.is_portable else tensor_cores.indices_of(matrix)
+NOTHING, ACTIVATIONS, ROUTES = (tl.constexpr(level) for level in range(3))
+"""What a launch may not read until the kernel before it has finished. Each level includes the one before."""
 
 
 @triton.jit
 def _meet(
-    total: tl.tensor, scratch: Words, first: tl.tensor, last: tl.tensor, origin: tl.tensor, tokens: tl.tensor, TILING: tl.constexpr
+    total: tl.tensor, scratch: Words, first: tl.tensor, last: tl.tensor, opens_tile: tl.tensor, origin: tl.tensor, tokens: tl.tensor, TILING: tl.constexpr
 ) -> Words:
     """Hand in this program's part of a tile that programs `first` to `last` share. Whether it came last, and the sum.
 
@@ -38,9 +36,9 @@ def _meet(
     program = tl.program_id(0)
     # In this order a thread's values, of two rows and two tokens, make one vector.
     part = total.reshape(ROWS // 16, 2, 8, TOKENS // 2, 2).permute(3, 0, 2, 1, 4).reshape(TOKENS // 2, 2 * ROWS)
-    pair, place = _indices_of(part, TILING)
+    pair, place = indices_of(part, not TILING.is_portable)
     slots, live = Partials + pair * (2 * ROWS) + place, output_rows(origin, 2 * pair, tokens) >= 0
-    tl.store(slots + (2 * program + (program == first)) * SIZE, part, mask=live)
+    tl.store(slots + (2 * program + opens_tile) * SIZE, part, mask=live)
     tl.debug_barrier()
     came_last = tl.atomic_add(Arrivals + first, 1, sem="acq_rel") == last - first
     if came_last:
@@ -59,35 +57,12 @@ def _write(
 ) -> None:
     Y, y_stride, rows_left = output
     if bias is not None:
-        row, _ = _indices_of(total, TILING)
+        row, _ = indices_of(total, not TILING.is_portable)
         total += tl.load(bias + row, mask=row < rows_left)
-    values = total.to(Y.dtype.element_ty)
-    if not TILING.is_portable:
-        values = tensor_cores.along_rows(values, TILING.warps)
-    row, token = _indices_of(values, TILING)
+    values = for_storing(total.to(Y.dtype.element_ty).permute(1, 0), not TILING.is_portable)
+    token, row = indices_of(values, not TILING.is_portable)
     target = output_rows(origin, token, tokens)
     tl.store(Y + target.to(tl.int64) * y_stride + row, values, mask=(target >= 0) & (row < rows_left))
-
-
-@triton.jit
-def _weights_of(slab: Words, expert: tl.tensor, row_tile: tl.tensor, ROWS: tl.constexpr) -> Words:
-    start, tile_words, tiles = slab
-    first = row_tile * (ROWS // 64)
-    return start + (expert * tiles + first).to(tl.int64) * tile_words, tile_words, tiles - first
-
-
-@triton.jit
-def _prefetch_from(
-    unit: tl.tensor, end: tl.tensor, grid: Words, Routes: tl.tensor, slab: Words, columns: Words, READER: tl.constexpr, TILING: tl.constexpr
-) -> None:
-    """Ask for the first steps of the tile that the program enters at `unit`, and for all its block fields."""
-    FORMAT: tl.constexpr = READER.format
-    steps, row_tiles, token_tiles = grid
-    if unit < end:
-        expert, row_tile, _ = locate(unit // steps, row_tiles, token_tiles, Routes, TILING.tokens)
-        weights, step = _weights_of(slab, expert, row_tile, TILING.rows), unit % steps
-        prefetch_steps(weights, step, tl.minimum(end - unit, TILING.prefetch), columns, FORMAT, TILING.rows)
-        prefetch_blocks(weights, step, step + end - unit, columns, FORMAT, TILING.rows)
 
 
 def gguf_matmul(
@@ -99,15 +74,13 @@ def gguf_matmul(
     Partials: tl.tensor,
     Arrivals: tl.tensor,
     Routes: tl.tensor,
-    Ahead: tl.tensor,
-    ahead_bytes: int,
     x_stride: int,
     y_stride: int,
     first_row: int,
     rows: int,
     tokens: int,
     outputs_per_input: int,
-    follows: int,
+    waits_for: int,
     first_line: tl.tensor,
     tile_lines: int,
     groups: int,
@@ -117,47 +90,35 @@ def gguf_matmul(
     HEADS: tl.constexpr,
     TILING: tl.constexpr,
 ) -> None:
-    """`follows` marks a launch for a layer's later slab. It starts once the first has seen the input complete, so it
-    runs beside it, and waits for it only at the end: whatever comes next then finds the whole layer done."""
+    """A layer's later slab waits for nothing: it starts only once the first has seen the input complete, and runs
+    beside it. Every launch waits at its end, so that whatever comes next finds the whole layer done."""
     ROWS: tl.constexpr = TILING.rows
     TOKENS: tl.constexpr = TILING.tokens
-    program = tl.program_id(0)
-    slab = W.to(tl.pointer_type(tl.uint32)) + first_line.to(tl.int64) * 32, tile_lines * 32, tl.cdiv(rows, 64)
-    columns = groups, block_shift, block_phase
-    steps, row_tiles = tl.cdiv(groups, 4), tl.cdiv(rows, ROWS)
+    program, columns = tl.program_id(0), (groups, block_shift, block_phase)
+    steps, row_tiles, held_tiles = tl.cdiv(groups, 4), tl.cdiv(rows, ROWS), tl.cdiv(rows, 64)
     if Routes is None:
         token_tiles = tl.cdiv(tokens, TOKENS)
     else:
-        if TILING.overlap and follows == 0:
+        if TILING.overlap and waits_for >= ROUTES:
             gdc_wait()
         token_tiles = tl.load(Routes)
-    grid, units = (steps, row_tiles, token_tiles), row_tiles * token_tiles * steps
-    unit, end = first_unit(program, units), first_unit(program + 1, units)
-    if TILING.prefetch > 0:
-        _prefetch_from(unit, end, grid, Routes, slab, columns, READER, TILING)
-    if TILING.overlap:
-        if follows == 0:
-            gdc_wait()
-        if not TILING.late:
-            gdc_launch_dependents()
+    share, longer = divide(row_tiles * token_tiles * steps, tl.num_programs(0))
+    unit = program * share + tl.minimum(program, longer)
+    end = unit + share + (program < longer)
 
-    while tl.condition(unit < end, disable_licm=True):  # hoisted, the addresses of the stores would spill
-        tile, first_step = unit // steps, unit % steps
+    while unit < end:
+        tile, first_step = divide(unit, steps)
         stop_step = tl.minimum(steps, first_step + end - unit)
         unit += stop_step - first_step
-        if TILING.prefetch > 0:
-            _prefetch_from(unit, end, grid, Routes, slab, columns, READER, TILING)
         expert, row_tile, origin = locate(tile, row_tiles, token_tiles, Routes, TOKENS)
-        inputs, weights = (X, x_stride, origin, tokens, outputs_per_input), _weights_of(slab, expert, row_tile, ROWS)
+        held = row_tile * (ROWS // 64)
+        line = first_line + (expert * held_tiles + held).to(tl.int64) * tile_lines
+        weights = W.to(tl.pointer_type(tl.uint32)) + line * 32, tile_lines * 32, held_tiles - held
+        inputs = X, x_stride, origin, tokens, outputs_per_input, waits_for >= ACTIVATIONS
         if TILING.is_portable:
             total = portable.accumulate(inputs, weights, columns, Table, first_step, stop_step, READER, HEADS, TILING)
         else:
             total = tensor_cores.accumulate(inputs, weights, columns, Table, first_step, stop_step, READER, HEADS, TILING)
-        if unit == end:
-            if TILING.late:
-                gdc_launch_dependents()
-            if Ahead is not None:
-                prefetch(Ahead + program * ahead_bytes, ahead_bytes)
 
         column = first_row + row_tile * ROWS
         output = Y + column, y_stride, rows - row_tile * ROWS
@@ -165,14 +126,15 @@ def gguf_matmul(
         if stop_step - first_step == steps:
             _write(total, output, bias, origin, tokens, TILING)
         else:
-            first, last = owner(tile * steps, units), owner(tile * steps + steps - 1, units)
-            came_last, whole = _meet(total, (Partials, Arrivals), first, last, origin, tokens, TILING)
+            first, last = owner(tile * steps, share, longer), owner(tile * steps + steps - 1, share, longer)
+            came_last, whole = _meet(total, (Partials, Arrivals), first, last, first_step == 0, origin, tokens, TILING)
             if came_last:
                 _write(whole, output, bias, origin, tokens, TILING)
-    if TILING.overlap and follows != 0:
+    if TILING.overlap:
         gdc_wait()
 
 
-_AT_RUN_TIME = [*SLAB_ARGUMENTS, "tokens", "follows", "ahead_bytes"]
-portable_matmul = triton.jit(gguf_matmul, do_not_specialize=_AT_RUN_TIME)
-tensor_core_matmul = gluon.jit(gguf_matmul, do_not_specialize=_AT_RUN_TIME)
+KERNELS = {
+    uses_gluon: jit(gguf_matmul, do_not_specialize=[*SLAB_ARGUMENTS, "tokens", "waits_for"])
+    for uses_gluon, jit in ((False, triton.jit), (True, gluon.jit))
+}

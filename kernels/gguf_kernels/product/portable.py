@@ -4,13 +4,9 @@ import triton
 import triton.language as tl
 
 from gguf_kernels.formats.codes import Words
+from gguf_kernels.indices import indices_of
 from gguf_kernels.product.work import output_rows, tile_start
 from gguf_kernels.tiles import column_at, input_column, load_step, operand_weights
-
-
-@triton.jit
-def indices_of(matrix: tl.tensor) -> Words:
-    return tl.arange(0, matrix.shape[0])[:, None], tl.arange(0, matrix.shape[1])[None, :]
 
 
 @triton.jit
@@ -25,9 +21,9 @@ def accumulate(
     HEADS: tl.constexpr,
     TILING: tl.constexpr,
 ) -> tl.tensor:
-    X, x_stride, origin, tokens, outputs_per_input = inputs
+    X, x_stride, origin, tokens, outputs_per_input, _ = inputs
     total = tl.full((TILING.rows, TILING.tokens), 0.0, tl.float32)
-    row, token = indices_of(total)
+    row, token = indices_of(total, False)
     target = output_rows(origin, token, tokens)
     starts = X + (target // outputs_per_input).to(tl.int64) * x_stride
     tile = tile_start(weights, row // 64)

@@ -6,6 +6,9 @@ from typing import Any
 from triton.experimental.gluon import language as gl
 
 
+SWIZZLED_FOR_WGMMA = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2)
+
+
 def _doublings(start: int, stop: int) -> list[int]:
     return [1 << power for power in range(start.bit_length() - 1, stop.bit_length() - 1)]
 
@@ -15,7 +18,8 @@ class Tiling:
     """One program's tile of the output, and the loop that sums it up."""
 
     loop: str
-    """"warp" (`mma`, from sm_80 on), "warpgroup" (`wgmma`, Hopper's) or "portable"."""
+    """"warp" (`mma`, from sm_80 on), "warpgroup" (Hopper's `wgmma`), "tma" (the same, for tokens that are
+    neighbours in memory) or "portable"."""
     rows: int
     tokens: int
     warps: int
@@ -24,10 +28,8 @@ class Tiling:
     overlap: bool = False
     """Whether the kernel may start, and prefetch, while the one before it still runs."""
     prefetch: int = 0
-    """How many steps ahead weights are asked into L2."""
+    """How many of a tile's first steps are asked into L2 at once."""
     registers: int | None = None
-    late: bool = False
-    rolling: bool = True
 
     def __repr__(self) -> str:
         return "_".join(str(value) for value in vars(self).values())
@@ -38,13 +40,22 @@ class Tiling:
 
     @property
     def is_warpgroup(self) -> bool:
-        return self.loop == "warpgroup"
+        return self.loop in ("warpgroup", "tma")
+
+    @property
+    def uses_tma(self) -> bool:
+        return self.loop == "tma"
 
     @property
     def total_layout(self) -> Any:
         if self.is_warpgroup:
             return gl.NVMMADistributedLayout([3, 0], [self.warps, 1], [16, self.tokens, 16])
         return gl.NVMMADistributedLayout([2, 0], [self.warps, 1], [16, 8])
+
+    @property
+    def ring_layout(self) -> Any:
+        """For `mma` a token takes two lines, so that the swizzle also keeps its four groups in different banks."""
+        return SWIZZLED_FOR_WGMMA if self.is_warpgroup else gl.SwizzledSharedLayout(8, 1, 4, [1, 0])
 
     @property
     def group_layout(self) -> Any:

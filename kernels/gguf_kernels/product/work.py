@@ -15,16 +15,17 @@ from gguf_kernels.tiles import words_before
 
 
 @triton.jit
-def first_unit(program: tl.tensor, units: tl.tensor) -> tl.tensor:
-    programs = tl.num_programs(0)
-    return program * (units // programs) + tl.minimum(program, units % programs)
+def divide(number: tl.tensor, divisor: tl.tensor) -> Words:
+    """Quotient and remainder. Without signs it takes half the instructions, and a short launch feels each one."""
+    quotient = (tl.cast(number, tl.uint32) // tl.cast(divisor, tl.uint32)).to(tl.int32)
+    return quotient, number - quotient * divisor
 
 
 @triton.jit
-def owner(unit: tl.tensor, units: tl.tensor) -> tl.tensor:
-    """The program whose share has `unit`."""
-    share, longer = units // tl.num_programs(0), units % tl.num_programs(0)
-    return tl.maximum(unit // (share + 1), (unit - longer) // tl.maximum(share, 1))
+def owner(unit: tl.tensor, share: tl.tensor, longer: tl.tensor) -> tl.tensor:
+    """The program that has `unit`, when the first `longer` programs take `share + 1` units and the others `share`."""
+    early = unit < longer * (share + 1)
+    return divide(tl.where(early, unit, unit - longer), share + early)[0]
 
 
 @triton.jit
@@ -33,10 +34,12 @@ def locate(
 ) -> Words:
     """An output tile's expert, its tile of rows, and where its tokens begin: at a number, or at a list of them."""
     if Routes is None:
-        place = tl.cast(0, tl.int32), tile // token_tiles, tile % token_tiles * TOKENS
+        row_tile, token_tile = divide(tile, token_tiles)
+        place = tl.cast(0, tl.int32), row_tile, token_tile * TOKENS
     else:
-        route = Routes + 1 + tile // row_tiles * (TOKENS + 1)
-        place = tl.load(route), tile % row_tiles, route + 1
+        token_tile, row_tile = divide(tile, row_tiles)
+        route = Routes + 1 + token_tile * (TOKENS + 1)
+        place = tl.load(route), row_tile, route + 1
     return place
 
 
@@ -58,22 +61,19 @@ def tile_start(weights: Words, part: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def prefetch_steps(
-    weights: Words, step: tl.tensor, count: tl.tensor, columns: Words, FORMAT: tl.constexpr, ROWS: tl.constexpr
+def prefetch_head(
+    weights: Words, step: tl.tensor, stop: tl.tensor, columns: Words, READER: tl.constexpr, TILING: tl.constexpr
 ) -> None:
+    """Ask L2 for the first few steps from `step`, and for the block fields of all steps up to `stop`."""
+    FORMAT: tl.constexpr = READER.format
     STEP_WORDS: tl.constexpr = 4 * words_before(FORMAT)
-    for part in tl.static_range(ROWS // 64):
-        prefetch(tile_start(weights, part) + step * STEP_WORDS, tl.minimum(count, columns[0] // 4 - step) * STEP_WORDS * 4)
-
-
-@triton.jit
-def prefetch_blocks(
-    weights: Words, step: tl.tensor, stop: tl.tensor, columns: Words, FORMAT: tl.constexpr, ROWS: tl.constexpr
-) -> None:
-    """The block fields of the steps from `step` to `stop`."""
-    if FORMAT.block_bits > 0:
-        groups, shift, phase = columns
-        first, last = 4 * step + phase >> shift, tl.minimum(4 * stop, groups) - 1 + phase >> shift
-        for part in tl.static_range(ROWS // 64):
-            start = tile_start(weights, part) + groups * words_before(FORMAT) + first * 2 * FORMAT.block_bits
-            prefetch(start, (last - first + 1) * 8 * FORMAT.block_bits)
+    TILES: tl.constexpr = TILING.rows // 64
+    groups, shift, phase = columns
+    count = tl.minimum(tl.minimum(stop, groups // 4) - step, TILING.prefetch)
+    first, last = 4 * step + phase >> shift, tl.minimum(4 * stop, groups) - 1 + phase >> shift
+    for part in tl.static_range(TILES):
+        start = tile_start(weights, part)
+        prefetch(start + step * STEP_WORDS, count * STEP_WORDS * 4)
+        if FORMAT.block_bits > 0:
+            blocks = start + groups * words_before(FORMAT) + first * 2 * FORMAT.block_bits
+            prefetch(blocks, (last - first + 1) * 8 * FORMAT.block_bits)
