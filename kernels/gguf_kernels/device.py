@@ -14,6 +14,8 @@ CONCURRENT_LAUNCHES = 4
 """How many slabs of one layer may run at the same time."""
 STREAMS = 128
 """Torch hands out 32 streams for each priority, and then reuses them."""
+FLOPS_PER_CLOCK: dict[int | None, int] = {80: 2048, 90: 4096}
+"""Of one multiprocessor, with float32 sums. Consumer cards do 512."""
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,8 @@ class Card:
     multiprocessors: int
     shared_bytes: int
     """Shared memory that one program may have."""
+    flops_per_byte: float
+    """The tensor cores' 16-bit rate over the memory's."""
     capability: int | None
     """90 for sm_90. None stands for ROCm and the interpreter, which get the portable primitives."""
 
@@ -49,11 +53,18 @@ def runs_triton(device: torch.device) -> bool:
 
 @cache
 def card_of(device: torch.device) -> Card:
+    return _describe(device)
+
+
+def _describe(device: torch.device) -> Card:
     if device.type != "cuda":
-        return Card(multiprocessors=3, shared_bytes=1 << 16, capability=None)
+        return Card(multiprocessors=3, shared_bytes=1 << 16, flops_per_byte=100, capability=None)
     found = triton.runtime.driver.active.utils.get_device_properties(device.index)
     major, minor = torch.cuda.get_device_capability(device)
-    return Card(found["multiprocessor_count"], found["max_shared_mem"], None if torch.version.hip else major * 10 + minor)
+    capability, multiprocessors = None if torch.version.hip else major * 10 + minor, found["multiprocessor_count"]
+    flops = multiprocessors * found["sm_clock_rate"] * FLOPS_PER_CLOCK.get(capability, 512)
+    bandwidth = found["mem_clock_rate"] * 2 * found["mem_bus_width"] / 8
+    return Card(multiprocessors, found["max_shared_mem"], flops / bandwidth, capability)
 
 
 @cache

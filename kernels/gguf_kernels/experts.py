@@ -41,7 +41,9 @@ def fused_experts(
 ) -> None:
     card, pairs = card_of(x.device), ids.numel()
     tiles = routing.most_tiles(pairs, layer.held, tile)
-    first, second = (tuning.routed_launches(card, weight.layout.slabs, tile, tiles) for weight in layer[:2])
+    first, second = (
+        tuning.launches(card, weight.layout.key, tile, tiles, routed=True) for weight in (layer.gate_up, layer.down)
+    )
     routes = routing.route(ids, layer.expert_map, layer.held, tile)
     # Three matmuls in a row keep the contract of one only if the first two are not rounded.
     hidden = x.new_empty(pairs, layer.gate_up.layout.rows, dtype=torch.float32)
@@ -59,7 +61,7 @@ def _in_chunks(x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, layer:
     (tokens, top), hidden, width = ids.shape, layer.down.layout.width, x.shape[1]
     token_bytes = top * 2 * (hidden + max(4 * hidden, width)) + 4 * width
     size = -(-tokens // -(-tokens * token_bytes // SCRATCH_BYTES))
-    tile = tuning.routed_token_tile(card_of(x.device), size * top / layer.known)
+    tile = tuning.routed_token_tile(card_of(x.device), layer.gate_up.layout, size * top / layer.known)
     ids, weights = ids.int().contiguous(), weights.float().contiguous()
     for first in range(0, tokens, size):
         chunk = slice(first, first + size)
@@ -91,7 +93,7 @@ def _check(x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, layer: Exp
     require_activations(x, first.width)
     require_bias(layer.gate_up_bias, first.experts, first.rows)
     require_bias(layer.down_bias, second.experts, second.rows)
-    if first.rows != 2 * second.width or first.experts != second.experts:
+    if (first.rows, first.width, first.experts) != (2 * second.width, second.rows, second.experts):
         raise ValueError(f"`down` does not fit `gate_up`: {second} after {first}")
     if x.ndim != 2 or ids.ndim != 2 or len(ids) != len(x) or ids.shape != weights.shape:
         shapes = ", ".join(str(tuple(tensor.shape)) for tensor in (x, ids, weights))
@@ -102,8 +104,8 @@ def _check(x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, layer: Exp
         raise ValueError(f"Unknown activation {layer.activation!r}. The known ones are {sorted(ACTIVATIONS)}")
 
 
-def _output(x: torch.Tensor, down_layout: str, *_: object) -> torch.Tensor:
-    return x.new_empty(x.shape[0], Layout.named(down_layout).rows)
+def _output(x: torch.Tensor, *_: object) -> torch.Tensor:
+    return x.new_empty(x.shape)
 
 
 @define_op(fake=_output)
@@ -125,7 +127,7 @@ def gguf_experts(
     _check(x, ids, weights, layer)
     if not runs_triton(x.device):
         return _dense_experts(x, ids, weights, layer)
-    out = _output(x, down_layout)
+    out = _output(x)
     if len(x):
         with torch.cuda.device_of(x):
             _in_chunks(x, ids, weights, layer, out)

@@ -54,7 +54,9 @@ def _fields(raw: torch.Tensor, slab: Slab, columns: tuple[range, ...], device: t
 
 def _tiled(field: torch.Tensor, bits: int, skip: int) -> torch.Tensor:
     """[experts, rows, ...] as [experts, tiles, words of rows, ...], with `skip` empty rows in front."""
-    tiles = functional.pad(field, (0, 0, 0, 0, skip, -(skip + field.shape[1]) % TILE_ROWS)).unflatten(1, (-1, TILE_ROWS))
+    tiles = functional.pad(field, (0, 0, 0, 0, skip, -(skip + field.shape[1]) % TILE_ROWS)).unflatten(
+        1, (-1, TILE_ROWS)
+    )
     if bits >= 32:
         return tiles
     return place((tiles & (1 << bits) - 1).unflatten(2, (-1, 32 // bits)).movedim(3, -1), range(0, 32, bits))

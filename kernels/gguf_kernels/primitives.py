@@ -185,7 +185,9 @@ def stream_words(start: tl.tensor, COUNT: tl.constexpr, HALVES: tl.constexpr) ->
         for index in tl.static_range(COUNT):
             words += (tl.load(start + index),)
     elif COUNT == 1:
-        word = tl.inline_asm_elementwise("ld.global.L1::no_allocate.b32 $0, [$1];", "=r,l", [start], tl.uint32, False, 1)
+        word = tl.inline_asm_elementwise(
+            "ld.global.L1::no_allocate.b32 $0, [$1];", "=r,l", [start], tl.uint32, False, 1
+        )
         words = (word,)
     elif COUNT == 2:
         words = tl.inline_asm_elementwise(

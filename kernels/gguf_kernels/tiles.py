@@ -165,7 +165,9 @@ def exact_weights(words: Words, row: tl.tensor, table: tl.tensor, READER: tl.con
         for column in tl.static_range(32):
             code = low_float(pairs[column // 2] >> column % 2 * 16, False)
             if FORMAT.centre > 0:
-                value = (code + FORMAT.centre) * scales[column * len(scales) // 32] + offsets[column * len(scales) // 32]
+                value = (code + FORMAT.centre) * scales[column * len(scales) // 32] + offsets[
+                    column * len(scales) // 32
+                ]
             else:
                 value = code * scales[column * len(scales) // 32]
             values += (value,)

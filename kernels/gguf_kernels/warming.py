@@ -6,7 +6,7 @@ import torch
 
 from gguf_kernels.device import card_of, runs_triton
 from gguf_kernels.experts import Experts, fused_experts
-from gguf_kernels.linear import dense_matmul, fused_matmul, fused_token_limit
+from gguf_kernels.linear import dense_matmul, fused_matmul
 from gguf_kernels.product import tuning
 from gguf_kernels.unpacking import embedding
 from gguf_kernels.weight import PackedWeight
@@ -21,8 +21,7 @@ def _warm_dense(weight: PackedWeight, has_bias: bool) -> None:
     bias = _zeros(weight, layout.rows) if has_bias else None
     dense_matmul(_zeros(weight, 1, layout.width), weight, bias, _zeros(weight, 1, layout.rows))
     if layout.dtype != torch.float32:
-        largest = tuning.token_tile(card, fused_token_limit(weight))
-        for tokens in (tile for tile in tuning.token_tiles(card) if tile <= largest):
+        for tokens in tuning.token_tiles(card, layout):
             fused_matmul(_zeros(weight, tokens, layout.width), weight, bias, _zeros(weight, tokens, layout.rows))
 
 
@@ -30,7 +29,7 @@ def _warm_experts(layer: Experts, top: int) -> None:
     weight = layer.gate_up
     x, out = _zeros(weight, 1, weight.layout.width), _zeros(weight, 1, layer.down.layout.rows)
     ids, weights = _zeros(weight, 1, top, dtype=torch.int32), _zeros(weight, 1, top, dtype=torch.float32)
-    for tile in tuning.routed_token_tiles(card_of(x.device)):
+    for tile in tuning.token_tiles(card_of(x.device), weight.layout):
         fused_experts(x, ids, weights, layer, tile, out)
 
 

@@ -22,7 +22,14 @@ NOTHING, ACTIVATIONS, ROUTES = (tl.constexpr(level) for level in range(3))
 
 @triton.jit
 def _meet(
-    total: tl.tensor, scratch: Words, first: tl.tensor, last: tl.tensor, opens_tile: tl.tensor, origin: tl.tensor, tokens: tl.tensor, TILING: tl.constexpr
+    total: tl.tensor,
+    scratch: Words,
+    first: tl.tensor,
+    last: tl.tensor,
+    opens_tile: tl.tensor,
+    origin: tl.tensor,
+    tokens: tl.tensor,
+    TILING: tl.constexpr,
 ) -> Words:
     """Hand in this program's part of a tile that programs `first` to `last` share. Whether it came last, and the sum.
 
@@ -31,18 +38,21 @@ def _meet(
     ROWS: tl.constexpr = TILING.rows
     TOKENS: tl.constexpr = TILING.tokens
     SIZE: tl.constexpr = ROWS * TOKENS
-    AT_ONCE: tl.constexpr = 4 if SIZE <= 512 * TILING.warps else 2 if SIZE <= 1024 * TILING.warps else 1
+    AT_ONCE: tl.constexpr = 4 if 512 * TILING.warps >= SIZE else 2 if 1024 * TILING.warps >= SIZE else 1
     Partials, Arrivals = scratch
     program = tl.program_id(0)
     # In this order a thread's values, of two rows and two tokens, make one vector.
     part = total.reshape(ROWS // 16, 2, 8, TOKENS // 2, 2).permute(3, 0, 2, 1, 4).reshape(TOKENS // 2, 2 * ROWS)
     pair, place = indices_of(part, not TILING.is_portable)
-    slots, live = Partials + pair * (2 * ROWS) + place, output_rows(origin, 2 * pair, tokens) >= 0
-    tl.store(slots + (2 * program + opens_tile) * SIZE, part, mask=live)
+    # A thread's pairs are four apart. Added last, that part is a constant, and takes no register for each address.
+    slots = Partials + (2 * program + opens_tile) * SIZE + (pair % 4 * (2 * ROWS) + place) + pair // 4 * (8 * ROWS)
+    live = output_rows(origin + pair % 4 * 2, pair // 4 * 8, tokens) >= 0
+    tl.store(slots, part, mask=live)
     tl.debug_barrier()
     came_last = tl.atomic_add(Arrivals + first, 1, sem="acq_rel") == last - first
     if came_last:
         tl.store(Arrivals + first, 0)
+        slots -= (2 * program + opens_tile) * SIZE
         part = tl.load(slots + (2 * first + 1) * SIZE, mask=live, other=0.0, cache_modifier=".cg")
         for batch in range(first + 1, last + 1, AT_ONCE):
             for offset in tl.static_range(AT_ONCE):
@@ -61,7 +71,8 @@ def _write(
         total += tl.load(bias + row, mask=row < rows_left)
     values = for_storing(total.to(Y.dtype.element_ty).permute(1, 0), not TILING.is_portable)
     token, row = indices_of(values, not TILING.is_portable)
-    target = output_rows(origin, token, tokens)
+    APART: tl.constexpr = 4 * TILING.warps
+    target = output_rows(origin + token % APART, token // APART * APART, tokens)
     tl.store(Y + target.to(tl.int64) * y_stride + row, values, mask=(target >= 0) & (row < rows_left))
 
 
@@ -80,6 +91,7 @@ def gguf_matmul(
     rows: int,
     tokens: int,
     outputs_per_input: int,
+    shares_tiles: int,
     waits_for: int,
     first_line: tl.tensor,
     tile_lines: int,
@@ -102,9 +114,10 @@ def gguf_matmul(
         if TILING.overlap and waits_for >= ROUTES:
             gdc_wait()
         token_tiles = tl.load(Routes)
-    share, longer = divide(row_tiles * token_tiles * steps, tl.num_programs(0))
-    unit = program * share + tl.minimum(program, longer)
-    end = unit + share + (program < longer)
+    grain = tl.where(shares_tiles != 0, 1, steps)
+    share, longer = divide(row_tiles * token_tiles * tl.where(shares_tiles != 0, steps, 1), tl.num_programs(0))
+    unit = (program * share + tl.minimum(program, longer)) * grain
+    end = unit + (share + (program < longer)) * grain
 
     while unit < end:
         tile, first_step = divide(unit, steps)
@@ -118,7 +131,9 @@ def gguf_matmul(
         if TILING.is_portable:
             total = portable.accumulate(inputs, weights, columns, Table, first_step, stop_step, READER, HEADS, TILING)
         else:
-            total = tensor_cores.accumulate(inputs, weights, columns, Table, first_step, stop_step, READER, HEADS, TILING)
+            total = tensor_cores.accumulate(
+                inputs, weights, columns, Table, first_step, stop_step, READER, HEADS, TILING
+            )
 
         column = first_row + row_tile * ROWS
         output = Y + column, y_stride, rows - row_tile * ROWS
@@ -135,6 +150,6 @@ def gguf_matmul(
 
 
 KERNELS = {
-    uses_gluon: jit(gguf_matmul, do_not_specialize=[*SLAB_ARGUMENTS, "tokens", "waits_for"])
+    uses_gluon: jit(gguf_matmul, do_not_specialize=[*SLAB_ARGUMENTS, "tokens", "shares_tiles", "waits_for"])
     for uses_gluon, jit in ((False, triton.jit), (True, gluon.jit))
 }

@@ -18,7 +18,7 @@ class Launch(NamedTuple):
     tiling: Tiling
     programs: int
     shares_tiles: bool = True
-    """False where every program has exactly one tile, and so needs no scratch."""
+    """Whether the work may be cut inside a tile, which needs scratch."""
 
     @property
     def partial_values(self) -> int:
@@ -43,15 +43,15 @@ def multiply(
     card, counters = card_of(device), arrival_counters(device)
     # Slabs run side by side, so all their scratch must be alive at once.
     partials = [torch.empty(launch.partial_values, dtype=torch.float32, device=device) for launch in launches]
-    for index, (slab, (tiling, programs, _)) in enumerate(zip(layout.slabs, launches, strict=True)):
+    for index, (slab, (tiling, programs, shares_tiles)) in enumerate(zip(layout.slabs, launches, strict=True)):
         turn = index % CONCURRENT_LAUNCHES
         waits_for = NOTHING if turn else ROUTES if fresh_routes else ACTIVATIONS
         source = TensorDescriptor.from_tensor(x, [tiling.tokens, 128], tiling.ring_layout) if tiling.uses_tma else x
         reader = Reader.of(slab, Halves(bf16=x.dtype == torch.bfloat16, ptx=card.ptx))
         KERNELS[not tiling.is_portable][(programs,)](
             *(source, weight.data, out, bias, codebook(slab.format, device), partials[index], counters[turn], routes),
-            *(x.stride(0), layout.rows, slab.first_row, slab.rows, len(out), len(out) // len(x), waits_for.value),
-            *slab_arguments(slab),
+            *(x.stride(0), layout.rows, slab.first_row, slab.rows, len(out), len(out) // len(x)),
+            *(int(shares_tiles), waits_for.value, *slab_arguments(slab)),
             *(reader, heads_of(None if tiling.is_warpgroup else layout), tiling),
             num_warps=tiling.warps,
             **({"num_stages": 1} if tiling.is_portable else {"maxnreg": tiling.registers}),

@@ -31,6 +31,8 @@ def accumulate(
         words = load_step(tile, row, tl.arange(0, 4)[None, :], step, columns, READER)
         for half in tl.static_range(2):
             column = (128 * step + column_at(64 * half + tl.arange(0, 64)))[:, None]
-            x = tl.load(starts + input_column(column, HEADS), mask=(target >= 0) & (column < 32 * columns[0]), other=0.0)
+            x = tl.load(
+                starts + input_column(column, HEADS), mask=(target >= 0) & (column < 32 * columns[0]), other=0.0
+            )
             total = tl.dot(operand_weights(words, row, table, READER, half), x, total)
     return total

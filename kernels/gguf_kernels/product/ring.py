@@ -54,7 +54,9 @@ def fill(
     if TILING.uses_tma:
         X, origin, filled = source
         mbarrier.expect(filled.index(slot), TILING.tokens * 256, pred=step < stop_step)
-        tma.async_copy_global_to_shared(X, [origin, 128 * step], filled.index(slot), slots.index(slot), pred=step < stop_step)
+        tma.async_copy_global_to_shared(
+            X, [origin, 128 * step], filled.index(slot), slots.index(slot), pred=step < stop_step
+        )
     else:
         starts, live, column = source
         column += 128 * step

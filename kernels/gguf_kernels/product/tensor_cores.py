@@ -67,14 +67,17 @@ def accumulate(
     slot, free_slot, lap = 0, STAGES - 1, 0
     for step in range(first_step, stop_step):
         next_words = load_step(tile, row, group, gl.minimum(step + 1, stop_step - 1), columns, READER)
-        ring.wait(source, slot, lap, TILING)
         if TILING.is_warpgroup:
             for half in gl.static_range(2):
+                operand = _operand(words, row, table, READER, half, TOTAL)
+                if half == 0:
+                    ring.wait(source, slot, lap, TILING)
                 x = slots.index(slot).slice(64 * half, 64, dim=1).permute((1, 0))
-                total = hopper.warpgroup_mma(_operand(words, row, table, READER, half, TOTAL), x, total, is_async=True)
+                total = hopper.warpgroup_mma(operand, x, total, is_async=True)
                 total = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(1, deps=[total]))
             tl.debug_barrier()  # every warp has finished with the step before
         else:
+            ring.wait(source, slot, lap, TILING)
             NATURAL: gl.constexpr = TILING.activation_layout
             x = slots.index(slot).load(NATURAL)
             halves = x.reshape(TOKENS, 4, 2, 8, 2).permute(3, 1, 4, 0, 2).reshape(64, TOKENS, 2).split()

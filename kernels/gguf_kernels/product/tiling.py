@@ -5,7 +5,6 @@ from typing import Any
 
 from triton.experimental.gluon import language as gl
 
-
 SWIZZLED_FOR_WGMMA = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2)
 
 
@@ -23,13 +22,14 @@ class Tiling:
     rows: int
     tokens: int
     warps: int
+    registers: int
+    """For each thread, at most. It decides how many programs fit a multiprocessor."""
     stages: int = 3
     """Steps of activations in shared memory."""
     overlap: bool = False
     """Whether the kernel may start, and prefetch, while the one before it still runs."""
     prefetch: int = 0
     """How many of a tile's first steps are asked into L2 at once."""
-    registers: int | None = None
 
     def __repr__(self) -> str:
         return "_".join(str(value) for value in vars(self).values())

@@ -46,11 +46,7 @@ def locate(
 @triton.jit
 def output_rows(origin: tl.tensor, token: tl.tensor, tokens: tl.tensor) -> tl.tensor:
     """The row of the output for each `token` of a tile, or -1."""
-    if origin.dtype.is_ptr():
-        rows = tl.load(origin + token)
-    else:
-        rows = tl.where(origin + token < tokens, origin + token, -1)
-    return rows
+    return tl.load(origin + token) if origin.dtype.is_ptr() else tl.where(origin + token < tokens, origin + token, -1)
 
 
 @triton.jit
