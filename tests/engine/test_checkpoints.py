@@ -55,10 +55,10 @@ def test_yarn_as_qwen_documents_it(tmp_path):
 
 @on_cpu
 @pytest.mark.parametrize(("family", "arguments"), [
-    ("llama", {"model_impl": "transformers"}),  # which vLLM 0.36 uses for Llama and Qwen2
     ("llama", {"enforce_eager": False}),
     ("llama", {"tensor_parallel_size": 2}),
     ("qwen3moe", {"tensor_parallel_size": 2}),
+    ("qwen3moe", {"tensor_parallel_size": 2, "enable_expert_parallel": True}),
     ("qwen35", {"tensor_parallel_size": 2}),
     ("gemma4moe", {"tensor_parallel_size": 2}),
 ], ids=str)  # fmt: skip

@@ -1,4 +1,7 @@
-"""vLLM's own models, loaded without an engine. A packed layer must compute what its dense twin's layer does."""
+"""vLLM's own models, loaded without an engine. A packed layer must compute what its dense twin's layer does.
+
+The Transformers back end is tested in engines only: it changes transformers' classes, which are our references.
+"""
 
 import numpy as np
 import pytest
@@ -23,9 +26,9 @@ def packed_layers(model):
     return {n: m for n, m in model.named_modules() if isinstance(getattr(m, "quant_method", None), PackedMethod)}
 
 
-def assert_layers_match_the_twins(load, path, **arguments):
-    model, _ = load(path, dtype="float32", **arguments)
-    twin, _ = load(dense_twin(path), dtype="float32", **arguments)
+def assert_layers_match_the_twins(load, path):
+    model, _ = load(path, dtype="float32")
+    twin, _ = load(dense_twin(path), dtype="float32")
     assert packed_layers(model)
     assert not packed_layers(twin)
     torch.manual_seed(0)
@@ -49,9 +52,8 @@ def test_every_family_loads_and_stays_quantized(load, name):
     assert any("lm_head" in key for key, _ in model.named_parameters()) != model.config.tie_word_embeddings
 
 
-@pytest.mark.parametrize("back_end", ["auto", "transformers"])
-def test_ten_types_within_fused_layers(load, back_end):
-    model = assert_layers_match_the_twins(load, mixed_file("llama"), model_impl=back_end)
+def test_ten_types_within_fused_layers(load):
+    model = assert_layers_match_the_twins(load, mixed_file("llama"))
     stacks = [layer.quant_method.weights for layer in packed_layers(model).values()]
     assert len({weight.source.type for weights in stacks if len(weights) > 1 for weight in weights}) >= 10
 

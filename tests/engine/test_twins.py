@@ -43,7 +43,9 @@ def assert_stays_quantized(findings, path):
 ])  # fmt: skip
 def test_a_quantized_file_matches_its_dense_twin(family, kind, tmp_path):
     path, dtype = mixed_file(family) if kind == "mixed" else model_file(family, kind), best_dtype(family)
-    findings = probe(path, tmp_path, dtype=dtype)
+    # vLLM 0.36 always serves Llama on its Transformers back end, so one case takes that on any version.
+    back_end = "transformers" if (family, kind) == ("llama", "mixed") and not ON_GPU else "auto"
+    findings = probe(path, tmp_path, dtype=dtype, model_impl=back_end)
     assert_matches(findings, twin_checkpoint(path, tmp_path / "twin"), dtype)
     assert_stays_quantized(findings, path)
 
