@@ -185,6 +185,7 @@ def main() -> None:
     parser.add_argument("--workers", type=int, default=4, help="processes that compile ahead, with about 5 GiB each")
     options = parser.parse_args()
     formats = [Layer(entry.name, ((entry.name, FORMAT_SHAPE[0]),), FORMAT_SHAPE[1]) for entry in QUANTIZED]
+    tables: list[tuple[str, str, Sequence[Layer], Sequence[int]]]
     tables = [("formats", "{} x {}".format(*FORMAT_SHAPE), formats, FORMAT_TOKENS)]
     tables += [("layers", "Layer", MODEL_LAYERS, LAYER_TOKENS), ("layers", "Other layer", OTHER_LAYERS, LAYER_TOKENS)]
     tables = [table for table in tables if table[0] in options.tables]
@@ -199,8 +200,8 @@ def main() -> None:
 
     print(f"{torch.cuda.get_device_name()}. Microseconds / target by tokens, misses in bold, (Humming) at one token.")
     with torch.cuda.stream(torch.cuda.Stream()):
-        for _, *table in tables:
-            layer_table(*table)  # type: ignore[arg-type]
+        for _, title, layers, tokens in tables:
+            layer_table(title, layers, tokens)
         if "experts" in options.tables:
             print_heading(f"{EXPERTS} experts, top {TOP}: gate and up, down", EXPERT_TOKENS)
             for types in EXPERT_TYPES:

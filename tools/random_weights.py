@@ -12,17 +12,17 @@ from gguf_kernels.formats import FORMATS, Format
 BY_NAME = {entry.name: entry for entry in FORMATS.values()}
 QUANTIZED = [entry for entry in FORMATS.values() if not entry.is_float]
 FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
-# Where a block has its fp16 scales, if not at its start.
-SCALE_BYTES = {
-    "Q4_1": (0, 2),
-    "Q5_1": (0, 2),
-    "Q4_K": (0, 2),
-    "Q5_K": (0, 2),
-    "Q2_K": (80, 82),
-    "Q3_K": (108,),
-    "Q6_K": (208,),
-    "TQ1_0": (52,),
-    "TQ2_0": (64,),
+# Where a block has its fp16 scales, if not just one at its start, and their ratio, which centres the weights on zero.
+SCALES: dict[str, dict[int, float]] = {
+    "Q4_1": {0: 1, 2: -7.5},
+    "Q5_1": {0: 1, 2: -15.5},
+    "Q2_K": {80: 1, 82: 1.5},
+    "Q3_K": {108: 1},
+    "Q4_K": {0: 1, 2: 7.5},
+    "Q5_K": {0: 1, 2: 15.5},
+    "Q6_K": {208: 1},
+    "TQ1_0": {52: 1},
+    "TQ2_0": {64: 1},
 }
 
 
@@ -51,7 +51,7 @@ def _blocks(entry: Format, count: int, scale: float, generator: torch.Generator)
         nibbles = signed.view(torch.int16) >> torch.arange(0, 16, 4, device=device) & 15
         blocks[:, 49::2] = blocks[:, 49::2] & 15 | nibbles << 4
     else:
-        for start, factor in zip(SCALE_BYTES.get(entry.name, (0,)), (1, -2 if "_1" in entry.name else 2), strict=False):
+        for start, factor in SCALES.get(entry.name, {0: 1.0}).items():
             blocks[:, start : start + 2] = (signed * factor).view(torch.uint8)
     return blocks
 

@@ -181,7 +181,7 @@ def stream_words(start: tl.tensor, COUNT: tl.constexpr, HALVES: tl.constexpr) ->
     Marked read-only (`.nc`), the load could cross barriers, and ptxas would sink it to just before its use.
     """
     if not HALVES.ptx:
-        words = ()
+        words: tl.tuple = ()
         for index in tl.static_range(COUNT):
             words += (tl.load(start + index),)
     elif COUNT == 1:

@@ -10,7 +10,8 @@ import triton.language as tl
 from gguf_kernels.device import card_of
 from gguf_kernels.primitives import await_inputs
 
-SCAN_PAIRS = 1024
+SMALL_CHUNK, CHUNK = 32, 256
+"""Pairs that one program sorts. Its work grows with their square."""
 SUM_COLUMNS = 1024
 
 
@@ -22,41 +23,78 @@ def _held_experts(Ids: tl.tensor, Map: tl.tensor, pair: tl.tensor, live: tl.tens
     return (tl.where(valid, expert, -1) if Map is None else tl.load(Map + expert, mask=valid, other=-1)).to(tl.int32)
 
 
-@triton.jit(do_not_specialize=["pairs", "known", "tile"], do_not_specialize_on_alignment=["Ids", "Map"])
+@triton.jit
+def _clear(Routes: tl.tensor, size: int, CHUNK: tl.constexpr) -> None:
+    for start in range(tl.program_id(0) * CHUNK * 8, size, tl.num_programs(0) * CHUNK * 8):
+        at = start + tl.arange(0, CHUNK * 8)
+        tl.store(Routes + at, -1, mask=at < size)
+
+
+@triton.jit(do_not_specialize=["pairs", "known", "size"], do_not_specialize_on_alignment=["Ids", "Map"])
+def gguf_count(
+    Ids: tl.tensor,
+    Map: tl.tensor,
+    Routes: tl.tensor,
+    Counts: tl.tensor,
+    pairs: int,
+    known: int,
+    size: int,
+    BINS: tl.constexpr,
+    CHUNK: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """How often each chunk of pairs names each expert."""
+    pair = tl.program_id(0) * CHUNK + tl.arange(0, CHUNK)
+    await_inputs(OVERLAP)
+    expert = _held_experts(Ids, Map, pair, pair < pairs, known)
+    counts = tl.histogram(tl.maximum(expert, 0), BINS, mask=expert >= 0)
+    tl.store(Counts + tl.program_id(0) * BINS + tl.arange(0, BINS), counts)
+    _clear(Routes, size, CHUNK)
+
+
+@triton.jit(do_not_specialize=["pairs", "known", "size", "tile"], do_not_specialize_on_alignment=["Ids", "Map"])
 def gguf_route(
     Ids: tl.tensor,
     Map: tl.tensor,
     Routes: tl.tensor,
+    Counts: tl.tensor,
     pairs: int,
     known: int,
+    size: int,
     tile: int,
     BINS: tl.constexpr,
-    SCAN: tl.constexpr,
+    CHUNK: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """A program lists one expert's pairs, in their own order, so that every run adds up the same way."""
-    expert, bins, scan = tl.program_id(0), tl.arange(0, BINS), tl.arange(0, SCAN)
+    """A counting sort that keeps the pairs' order, so that every run adds up alike. One chunk needs no counts."""
+    chunk, bins = tl.program_id(0), tl.arange(0, BINS)
+    pair = chunk * CHUNK + tl.arange(0, CHUNK)
     await_inputs(OVERLAP)
-    counts = tl.zeros((BINS,), tl.int32)
-    for start in range(0, pairs, SCAN):
-        held = _held_experts(Ids, Map, start + scan, start + scan < pairs, known)
-        counts += tl.histogram(tl.maximum(held, 0), BINS, mask=held >= 0)
-    before = tl.sum(tl.where(bins < expert, (counts + tile - 1) // tile, 0))
-    count = tl.sum(tl.where(bins == expert, counts, 0))
-    tiles = tl.cdiv(count, tile)
-    if expert == tl.num_programs(0) - 1:
-        tl.store(Routes, before + tiles)
-    if count > 0:
-        mine = Routes + 1 + before * (tile + 1)
-        listed = 0
-        for start in range(0, pairs, SCAN):
-            chosen = (_held_experts(Ids, Map, start + scan, start + scan < pairs, known) == expert).to(tl.int32)
-            rank = listed + tl.cumsum(chosen) - 1
-            route = mine + rank // tile * (tile + 1)
-            tl.store(route + 1 + rank % tile, start + scan, mask=chosen == 1)
-            tl.store(route, expert, mask=(chosen == 1) & (rank % tile == 0))
-            listed += tl.sum(chosen)
-        tl.store(mine + tiles + count + scan, -1, mask=count + scan < tiles * tile)
+    expert = _held_experts(Ids, Map, pair, pair < pairs, known)
+    held, expert_or_zero = expert >= 0, tl.maximum(expert, 0)
+    rank = tl.zeros((CHUNK,), tl.int32)
+    for first in range(chunk * CHUNK, tl.minimum(chunk * CHUNK + CHUNK, pairs), 32):
+        before = first + tl.arange(0, 32)[None, :]
+        same = _held_experts(Ids, Map, before, before < pairs, known) == expert[:, None]
+        rank += tl.sum((same & (before < pair[:, None])).to(tl.int32), 1)
+    if Counts is None:
+        _clear(Routes, size, CHUNK)
+        tl.debug_barrier()
+        totals = tl.histogram(expert_or_zero, BINS, mask=held)
+    else:
+        totals, earlier = tl.zeros((16, BINS), tl.int32), tl.zeros((16, BINS), tl.int32)
+        for first in range(0, tl.num_programs(0), 16):
+            other = first + tl.arange(0, 16)[:, None]
+            counts = tl.load(Counts + other * BINS + bins[None, :], mask=other < tl.num_programs(0), other=0)
+            totals += counts
+            earlier += tl.where(other < chunk, counts, 0)
+        totals = tl.sum(totals, 0)
+        rank += tl.gather(tl.sum(earlier, 0), expert_or_zero, 0)
+    tiles = tl.cdiv(totals, tile)
+    route = Routes + 1 + (tl.gather(tl.cumsum(tiles) - tiles, expert_or_zero, 0) + rank // tile) * (tile + 1)
+    tl.store(route, expert, mask=held & (rank % tile == 0))
+    tl.store(route + 1 + rank % tile, pair, mask=held)
+    tl.store(Routes, tl.sum(tiles), mask=chunk == 0)
 
 
 @triton.jit(do_not_specialize=["known"], do_not_specialize_on_alignment=["Ids", "Map", "Weights"])
@@ -88,12 +126,18 @@ def most_tiles(pairs: int, experts: int, tile: int) -> int:
 
 def route(ids: torch.Tensor, expert_map: torch.Tensor | None, experts: int, tile: int) -> torch.Tensor:
     card, known = card_of(ids.device), experts if expert_map is None else len(expert_map)
-    routes = torch.empty(1 + most_tiles(ids.numel(), experts, tile) * (tile + 1), dtype=torch.int32, device=ids.device)
-    bins = max(64, triton.next_power_of_2(experts))
-    scan = SCAN_PAIRS if tile > 16 else SCAN_PAIRS // 4
-    gguf_route[(experts,)](
-        ids, expert_map, routes, ids.numel(), known, tile, bins, scan, card.overlaps_launches, **card.early_start
+    pairs, bins = ids.numel(), max(128, triton.next_power_of_2(experts))
+    routes = ids.new_empty(1 + most_tiles(pairs, experts, tile) * (tile + 1))
+    chunk = SMALL_CHUNK if pairs <= SMALL_CHUNK else CHUNK
+    chunks = triton.cdiv(pairs, chunk)
+    counts = ids.new_empty(chunks, bins) if chunks > 1 else None
+    arguments, constants = (
+        (ids, expert_map, routes, counts, pairs, known, len(routes)),
+        (bins, chunk, card.overlaps_launches),
     )
+    if chunks > 1:
+        gguf_count[(chunks,)](*arguments, *constants, **card.early_start)
+    gguf_route[(chunks,)](*arguments, tile, *constants, num_warps=4 if chunk == SMALL_CHUNK else 8, **card.early_start)
     return routes
 
 

@@ -94,7 +94,7 @@ def _load_field(
 def load_step(
     tile: tl.tensor, row: tl.tensor, group: tl.tensor, step: tl.tensor, columns: Words, READER: tl.constexpr
 ) -> Words:
-    """The words of each plane, then that of the block field, for each `row` of a tile (modulo 64) and `group` of a step.
+    """Each plane's words, then the block field's, for each `row` of a tile (modulo 64) and `group` of a step.
 
     `columns` is the slab's groups, block shift and block phase. Groups past the last repeat it, so the caller need
     only zero their activations.
@@ -106,7 +106,7 @@ def load_step(
     if READER.ragged:
         group = tl.minimum(group, width - 1)
     start = tile + step * (4 * words_before(FORMAT))
-    words = ()
+    words: Words = ()
     for plane in tl.static_range(_plane_count(FORMAT)):
         plane_start = start + width * words_before(FORMAT, plane)
         words += _load_field(plane_start, row, group, width, _plane_bits(FORMAT, plane), HALVES)
@@ -135,7 +135,7 @@ def _decode(words: Words, row: tl.tensor, table: tl.tensor, READER: tl.constexpr
     """Shifting a shared word waits until here, so that `load_step` need not wait for its loads."""
     FORMAT: tl.constexpr = READER.format
     HALVES: tl.constexpr = READER.halves
-    fields = ()
+    fields: Words = ()
     for index in tl.static_range(len(words)):
         fields += (_own_field(words[index], row, _word_bits(FORMAT, index)),)
     return FORMAT.decode(fields, fields[len(words) - 1], table, HALVES)
@@ -145,7 +145,7 @@ def _decode(words: Words, row: tl.tensor, table: tl.tensor, READER: tl.constexpr
 def _stacked(parts: Words, LEVELS: tl.constexpr) -> tl.tensor:
     """`2 ** LEVELS` matrices along a new last axis. This only renames registers."""
     for _ in tl.static_range(LEVELS):
-        joined = ()
+        joined: Words = ()
         for index in tl.static_range(len(parts) // 2):
             joined += (tl.join(parts[index], parts[index + len(parts) // 2]),)
         parts = joined
@@ -157,11 +157,11 @@ def exact_weights(words: Words, row: tl.tensor, table: tl.tensor, READER: tl.con
     """[rows, 128] in float32 and column order, bit for bit as ggml computes them."""
     FORMAT: tl.constexpr = READER.format
     tl.static_assert(not READER.halves.bf16, "only fp16 pairs hold codes at their own size")
+    values: Words = ()
     if FORMAT.is_float:
         values = FORMAT.decode(words)
     else:
         pairs, scales, offsets = _decode(words, row, table, READER)
-        values = ()
         for column in tl.static_range(32):
             code = low_float(pairs[column // 2] >> column % 2 * 16, False)
             if FORMAT.centre > 0:
@@ -178,7 +178,7 @@ def exact_weights(words: Words, row: tl.tensor, table: tl.tensor, READER: tl.con
 def _weight_pairs(words: Words, row: tl.tensor, table: tl.tensor, READER: tl.constexpr) -> Words:
     FORMAT: tl.constexpr = READER.format
     HALVES: tl.constexpr = READER.halves
-    weights = ()
+    weights: Words = ()
     if FORMAT.is_float:
         values = FORMAT.decode(words)
         for index in tl.static_range(16):

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 import torch
 
+from gguf_kernels import routing
 from gguf_kernels.device import card_of, runs_triton
 from gguf_kernels.experts import Experts, fused_experts
 from gguf_kernels.linear import dense_matmul, fused_matmul
@@ -31,6 +32,8 @@ def _warm_experts(layer: Experts, top: int) -> None:
     ids, weights = _zeros(weight, 1, top, dtype=torch.int32), _zeros(weight, 1, top, dtype=torch.float32)
     for tile in tuning.token_tiles(card_of(x.device), weight.layout):
         fused_experts(x, ids, weights, layer, tile, out)
+    for pairs in (routing.SMALL_CHUNK, routing.CHUNK, routing.CHUNK + 1):
+        routing.route(_zeros(weight, pairs, dtype=torch.int32), layer.expert_map, layer.held, tile)
 
 
 def warm_up(

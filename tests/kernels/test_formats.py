@@ -1,5 +1,7 @@
 """Every format in the registry: its bits, its memory, and its matmul."""
 
+import re
+
 import pytest
 import torch
 import triton
@@ -51,8 +53,7 @@ def test_scales_of_any_size_dequantize_bit_for_bit(entry):
 @pytest.mark.parametrize("width", [256, 5120])
 def test_packing_adds_at_most_four_percent(entry, width):
     layout = Layout((Segment(entry.type, 128),), (range(width),), torch.bfloat16)
-    tensor_scales = 128 * 4 * entry.scaled_by_tensor
-    assert layout.packed_bytes - tensor_scales <= 1.04 * 128 * width // entry.block_size * entry.block_bytes
+    assert layout.packed_bytes <= 1.04 * 128 * width // entry.block_size * entry.block_bytes
 
 
 @every_format
@@ -79,4 +80,5 @@ def test_a_large_layer_keeps_the_contract_in_every_tiling_without_spills(entry, 
         assert_product(weight, values, tile - 3, torch.bfloat16)
     assert_product(weight, values, 3000, torch.bfloat16)
     compiled = [each for cache, *_ in kernel.KERNELS[True].device_caches.values() for each in cache.items()]
-    assert not [key for key, each in compiled if f"{entry}_bf16_ptx)" in str(key) and each.n_spills]
+    spills = [each.n_spills for key, each in compiled if re.search(rf"\b{entry}_bf16_ptx(_cut)?\)", str(key))]
+    assert set(spills) == {0}

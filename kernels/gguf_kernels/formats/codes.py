@@ -33,7 +33,7 @@ def finish_pair(codes: tl.tensor, BIT: tl.constexpr, CENTRE: tl.constexpr, HALVE
 @triton.jit
 def narrow_pairs(words: Words, BITS: tl.constexpr, CENTRE: tl.constexpr, HALVES: tl.constexpr) -> Words:
     """Codes of 2 or 4 bits. They are masked where they lie, so a word takes only one shift."""
-    pairs = ()
+    pairs: Words = ()
     for index in tl.static_range(BITS):
         for bit in tl.static_range(0, 16, BITS):
             codes = and_xor(words[index] >> bit // 8 * 8, ((1 << BITS) - 1) * 0x1_0001 << bit % 8, HALVES.magic, HALVES)
@@ -59,7 +59,7 @@ def two_plane_pairs(
     words: Words, LOW: tl.constexpr, HIGH: tl.constexpr, CENTRE: tl.constexpr, HALVES: tl.constexpr
 ) -> Words:
     """Codes whose `LOW` bits fill the first `LOW` words, and whose `HIGH` bits fill the next `HIGH` words."""
-    pairs = ()
+    pairs: Words = ()
     for quad in tl.static_range(8):
         low = words[quad * LOW // 8] >> quad * LOW % 8 & ((1 << LOW) - 1) * 0x0101_0101
         high = _moved(words[LOW + quad * HIGH // 8], quad * HIGH % 8, LOW)
@@ -70,7 +70,7 @@ def two_plane_pairs(
 @triton.jit
 def with_signs(pairs: Words, signs: tl.tensor, HALVES: tl.constexpr) -> Words:
     """Negate column `8 * i + 2 * j + k` where bit `i + 4 * j + 16 * k` of `signs` is set."""
-    signed = ()
+    signed: Words = ()
     for index in tl.static_range(16):
         signed += (and_xor(signs << 15 - index // 4 - index % 4 * 4, 0x8000_8000, pairs[index], HALVES),)
     return signed

@@ -15,7 +15,7 @@ def _split(groups: torch.Tensor) -> Fields:
 
 @triton.jit
 def _widen(words: Words, BF16: tl.constexpr) -> Words:
-    values = ()
+    values: Words = ()
     for index in tl.static_range(16):
         values += (low_float(words[index], BF16), low_float(words[index] >> 16, BF16))
     return values
@@ -23,7 +23,7 @@ def _widen(words: Words, BF16: tl.constexpr) -> Words:
 
 @triton.jit
 def _decode_f32(words: Words) -> Words:
-    values = ()
+    values: Words = ()
     for index in tl.static_range(32):
         values += (words[index].to(tl.float32, bitcast=True),)
     return values

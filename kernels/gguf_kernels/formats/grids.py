@@ -113,7 +113,7 @@ def _split_iq1_m(blocks: torch.Tensor) -> Fields:
 @triton.jit
 def _entries(low: tl.tensor, high: tl.tensor, table: tl.tensor, HALVES: tl.constexpr) -> Words:
     """Four codebook entries. Their indices have one byte in `low` and one, below 128, in `high`."""
-    entries = ()
+    entries: Words = ()
     for byte in tl.static_range(4):
         entries += (look_up(table, pick_bytes(low, high, 0xCC40 + byte * 0x1111, HALVES), HALVES),)
     return entries
@@ -143,7 +143,7 @@ def _eight_levels(nibbles: tl.tensor, PLUS: tl.constexpr, MINUS: tl.constexpr, H
 
 @triton.jit
 def _iq2_pairs(entries: Words, signs: tl.tensor, HALVES: tl.constexpr) -> Words:
-    pairs = ()
+    pairs: Words = ()
     for index in tl.static_range(4):
         at_bit_two = signs >> 1 if index == 3 else signs << 2 - index
         pairs += _eight_levels(and_xor(at_bit_two, 0x4444_4444, entries[index], HALVES), IQ2_PLUS, IQ2_MINUS, HALVES)
@@ -152,7 +152,7 @@ def _iq2_pairs(entries: Words, signs: tl.tensor, HALVES: tl.constexpr) -> Words:
 
 @triton.jit
 def _iq3_pairs(entries: Words, signs: tl.tensor, HALVES: tl.constexpr) -> Words:
-    pairs = ()
+    pairs: Words = ()
     for index in tl.static_range(8):
         pairs += byte_pairs(entries[index], 0, HALVES)
     return with_signs(pairs, signs, HALVES)
@@ -205,7 +205,7 @@ def _decode_iq3_s(words: Words, block: tl.tensor, table: tl.tensor, HALVES: tl.c
 @triton.jit
 def _decode_iq1_s(words: Words, block: tl.tensor, table: tl.tensor, HALVES: tl.constexpr) -> Decoded:
     entries = _entries(words[0], _to_bytes(words[1], 3), table, HALVES)
-    pairs = ()
+    pairs: Words = ()
     for index in tl.static_range(4):
         pairs += _iq1_pairs(entries[index], words[1] >> 15, HALVES)
     return pairs, (_odd_scale(block, words[1], 12, 3, 0.125),), ()
@@ -214,7 +214,7 @@ def _decode_iq1_s(words: Words, block: tl.tensor, table: tl.tensor, HALVES: tl.c
 @triton.jit
 def _decode_iq1_m(words: Words, block: tl.tensor, table: tl.tensor, HALVES: tl.constexpr) -> Decoded:
     entries = _entries(words[0], _to_bytes(words[1], 4) & 0x0707_0707, table, HALVES)
-    pairs = ()
+    pairs: Words = ()
     for index in tl.static_range(4):
         pairs += _iq1_pairs(entries[index], words[1] >> 4 * index + 3, HALVES)
     return pairs, (_odd_scale(block, words[2], 0, 3, 0.125), _odd_scale(block, words[2], 3, 3, 0.125)), ()

@@ -50,7 +50,7 @@ def _decode_q5_1(words: Words, block: tl.tensor, table: tl.tensor, HALVES: tl.co
 
 @triton.jit
 def _decode_q8_0(words: Words, block: tl.tensor, table: tl.tensor, HALVES: tl.constexpr) -> Decoded:
-    pairs = ()
+    pairs: Words = ()
     for index in tl.static_range(8):
         pairs += byte_pairs(words[index], 128, HALVES)
     return pairs, (half_float(words[8]),), ()

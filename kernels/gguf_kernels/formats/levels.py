@@ -50,7 +50,7 @@ def _split_nvfp4(blocks: torch.Tensor) -> Fields:
 @triton.jit
 def _level_pairs(words: Words, POSITIVE: tl.constexpr, NEGATIVE: tl.constexpr, HALVES: tl.constexpr) -> Words:
     """No magnitude reaches 128, so the table of the wrong side answers each nibble with a sign of zero."""
-    pairs = ()
+    pairs: Words = ()
     for quad in tl.static_range(8):
         nibbles = words[quad // 2] >> quad % 2 * 16
         above = pick_bytes(POSITIVE & 0xFFFF_FFFF, POSITIVE >> 32, nibbles, HALVES)

@@ -54,7 +54,7 @@ def _dequantize_q1_0(blocks: torch.Tensor) -> torch.Tensor:
 
 @triton.jit
 def _decode_tq1_0(words: Words, block: tl.tensor, table: tl.tensor, HALVES: tl.constexpr) -> Decoded:
-    pairs = ()
+    pairs: Words = ()
     for lane in tl.static_range(3):
         fractions = pick_bytes(words[lane // 2], 0, 0x4140 + lane % 2 * 0x0202, HALVES)
         for _ in tl.static_range(5):
@@ -73,7 +73,7 @@ def _decode_two_bits(words: Words, block: tl.tensor, table: tl.tensor, HALVES: t
 
 @triton.jit
 def _decode_q1_0(words: Words, block: tl.tensor, table: tl.tensor, HALVES: tl.constexpr) -> Decoded:
-    ones = ()
+    ones: Words = ()
     for _ in tl.static_range(16):
         ones += (tl.cast(constant_pair(HALVES, HALVES.unit), tl.uint32),)
     return with_signs(ones, words[0], HALVES), (half_float(block),), ()

@@ -28,7 +28,9 @@ def token_tiles(card: Card, layout: Layout) -> tuple[int, ...]:
     """The tile sizes that a layer is compiled for."""
     if not card.ptx:
         return (16, 64)
-    if not card.is_hopper or _has_floats(layout) or layout.experts > 1:
+    if _has_floats(layout):
+        return (8, 16, 32)
+    if not card.is_hopper or layout.experts > 1:
         return (8, 16, 32, 64)
     return (8, 16, 32, 64, 128, 256) if _size(card, layout) >= 180 else (8, 16, 32, 64, 128)
 
@@ -63,21 +65,21 @@ def _warp_tiling(entry: Format, tokens: int, size: float) -> Tiling:
     if entry.is_float:
         return Tiling("warp", 64, tokens, 4, 255)
     if tokens > 16:
-        return Tiling("warp", 64, tokens, 4, 168)
+        return Tiling("warp", 64, tokens, 4, 128 if tokens == 32 else 168)
     # Two warps of 32 rows share the activations' loads: 38.3 against 41.0 at 34816 x 5120, 8.7 against 7.4 at 4096².
     if _is_light(entry) and size >= 150:
         return Tiling("warp", 64, tokens, 2, 128 if tokens == 8 else 168, prefetch=2)
     return Tiling("warp", 64, tokens, 4, 96 if tokens == 8 else 128, prefetch=2)
 
 
-def _warpgroup_tiling(loop: str, tokens: int, size: float) -> Tiling:
-    if tokens == 32:
-        return Tiling(loop, 64, 32, 4, 128)
-    if tokens == 64:
-        return Tiling(loop, 128, 64, 8, 128) if size >= 600 else Tiling(loop, 64, 64, 4, 128)
-    if tokens == 128:
-        return Tiling(loop, 128, 128, 8, 255, prefetch=4) if size >= 300 else Tiling(loop, 64, 128, 4, 255, prefetch=4)
-    return Tiling(loop, 128, 256, 8, 255)
+def _warpgroup_tiling(entry: Format, tokens: int, routed: bool) -> Tiling:
+    loop = "warpgroup" if routed else "tma"
+    if tokens <= 64:
+        return Tiling(loop, 64, tokens, 4, 128 if tokens == 32 or _is_light(entry) else 168)
+    if tokens == 256:
+        return Tiling(loop, 128, 256, 8, 255)
+    # A lone program on a multiprocessor does better without TMA's barriers: 54 against 63 at 5120 x 17408.
+    return Tiling("warpgroup", 128, 128, 8, 255)
 
 
 def _tiling(card: Card, layout: Layout, entry: Format, tokens: int, routed: bool) -> Tiling:
@@ -87,7 +89,7 @@ def _tiling(card: Card, layout: Layout, entry: Format, tokens: int, routed: bool
     size = _size(card, layout) * layout.experts
     # `wgmma` needs a launch to reorder the activations, which small layers do not earn back.
     if card.is_hopper and not _has_floats(layout) and tokens >= (32 if size >= 600 else 64 if size >= 90 else 128):
-        tiling = _warpgroup_tiling("warpgroup" if routed else "tma", tokens, size)
+        tiling = _warpgroup_tiling(entry, tokens, routed)
     else:
         tiling = _warp_tiling(entry, tokens, size)
     return replace(tiling, overlap=True) if card.overlaps_launches else replace(tiling, prefetch=0)
