@@ -80,14 +80,16 @@ def cublas(layer: Layer) -> Callable[[torch.Tensor], torch.Tensor]:
     return lambda x: x @ dense.T
 
 
-def humming(layer: Layer) -> Any:
+def humming(layer: Layer) -> Callable[[torch.Tensor], torch.Tensor]:
     from humming.layer import HummingLayer
+    from humming.tune import get_heuristics_config
 
     config = {"dtype": "uint4", "group_size": 32, "has_zero_point": True, "is_fp_zero_point": True}
-    rival = HummingLayer(shape_n=layer.rows, shape_k=layer.width, weight_config=config, torch_dtype=BF16).cuda()
+    rival = HummingLayer(layer.rows, layer.width, config, pad_n_to_multiple=128, torch_dtype=BF16).cuda()
     rival.load_from_unquantized(torch.randn(layer.rows, layer.width, dtype=BF16, device="cuda") / 20)
     rival.transform()
-    return rival
+    # Humming's own choice for each size. Left to itself it compiles its choices for all sizes, which takes minutes.
+    return lambda x: rival(x, tuning_config=get_heuristics_config(rival.humming_config, shape_m=len(x)))
 
 
 def times(make: Callable[[Layer], Any], layer: Layer, tokens: Iterable[int], once: bool = False) -> dict[int, float]:

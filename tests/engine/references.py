@@ -39,7 +39,7 @@ def _stack_experts(tensors, config):
 def logprobs(checkpoint, findings, dtype=torch.float32, **overrides):
     """transformers' log-probabilities for the sequences that the engine scored."""
     model, report = AutoModelForCausalLM.from_pretrained(
-        checkpoint, dtype=dtype, attn_implementation="eager", output_loading_info=True, **overrides
+        checkpoint, dtype=dtype, attn_implementation="eager", use_kernels=False, output_loading_info=True, **overrides
     )
     assert not report["missing_keys"]
     return [model(ids[None, :-1]).logits[0].float().log_softmax(-1) for ids, _ in findings["sequences"]]
