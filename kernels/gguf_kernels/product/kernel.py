@@ -45,7 +45,7 @@ def _meet(
     part = total.reshape(ROWS // 16, 2, 8, TOKENS // 2, 2).permute(3, 0, 2, 1, 4).reshape(TOKENS // 2, 2 * ROWS)
     pair, place = indices_of(part, not TILING.is_portable)
     # A thread's pairs are four apart. Added last, that part is a constant, and takes no register for each address.
-    slots = Partials + (2 * program + opens_tile) * SIZE + (pair % 4 * (2 * ROWS) + place) + pair // 4 * (8 * ROWS)
+    slots = Partials + ((2 * program + opens_tile) * SIZE + pair % 4 * (2 * ROWS) + place) + pair // 4 * (8 * ROWS)
     live = output_rows(origin + pair % 4 * 2, pair // 4 * 8, tokens) >= 0
     tl.store(slots, part, mask=live)
     tl.debug_barrier()
