@@ -10,6 +10,7 @@ import argparse
 import functools
 import multiprocessing
 import statistics
+import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -106,7 +107,8 @@ def times(make: Callable[[Layer], Any], layer: Layer, tokens: Iterable[int], onc
 
 
 def rival_jobs(layer: Layer, tokens: Sequence[int]) -> list[tuple[Any, ...]]:
-    return [(humming, layer, [n for n in tokens if n <= 256]), (cublas, layer, [n for n in tokens if n > 256])]
+    jobs = (humming, layer, [n for n in tokens if n <= 256]), (cublas, layer, [n for n in tokens if n > 256])
+    return [job for job in jobs if job[2]]
 
 
 def target(layer: Layer, tokens: int, rival: float) -> float:
@@ -131,24 +133,31 @@ def print_heading(title: str, tokens: Sequence[int]) -> None:
     print_row("---", *["--:"] * len(tokens))
 
 
-def against(time: float, limit: float, rival: float | None = None) -> str:
+def against(spent: float, limit: float, rival: float | None = None) -> str:
     digits = 1 if limit < 100 else 0
-    figure = f"{time:.{digits}f}" if time <= limit else f"**{time:.{digits}f}**"
+    figure = f"{spent:.{digits}f}" if spent <= limit else f"**{spent:.{digits}f}**"
     return f"{figure} / {limit:.{digits}f}" + (f" ({rival:.{digits}f})" if rival else "")
 
 
 def layer_table(title: str, layers: Sequence[Layer], tokens: Sequence[int]) -> None:
+    own: dict[Layer, dict[int, float]] = {layer: {} for layer in layers}
+    rivals: dict[tuple[int, int], dict[int, float]] = {(layer.rows, layer.width): {} for layer in layers}
+    time.sleep(0.3)
+    # Small batches go first. Large ones make the card lower its clock, which takes a while to come back.
+    for counts in ([n for n in tokens if n <= 64], [n for n in tokens if n > 64]):
+        for layer in layers:
+            own[layer] |= times(ours, layer, counts)
+            if counts[0] not in (rival := rivals[layer.rows, layer.width]):
+                for job in rival_jobs(layer, counts):
+                    rival |= times(*job)
+            torch.cuda.empty_cache()
     print_heading(title, tokens)
-    rivals: dict[tuple[int, int], dict[int, float]] = {}
     for layer in layers:
-        if (shape := (layer.rows, layer.width)) not in rivals:
-            rivals[shape] = {count: time for job in rival_jobs(layer, tokens) for count, time in times(*job).items()}
+        rival = rivals[layer.rows, layer.width]
         cells = [
-            against(time, target(layer, count, rivals[shape][count]), rivals[shape][count] if count == 1 else None)
-            for count, time in times(ours, layer, tokens).items()
+            against(spent, target(layer, n, rival[n]), rival[n] if n == 1 else None) for n, spent in own[layer].items()
         ]
         print_row(layer.name, *cells)
-        torch.cuda.empty_cache()
 
 
 def expert_times(types: tuple[str, str], once: bool = False) -> dict[int, tuple[float, float]]:
@@ -158,6 +167,7 @@ def expert_times(types: tuple[str, str], once: bool = False) -> dict[int, tuple[
     first, second = [(types[0], 2 * EXPERT_HIDDEN)], [(types[1], EXPERT_WIDTH)]
     layers = [(packed(first, EXPERT_WIDTH, EXPERTS), packed(second, EXPERT_HIDDEN, EXPERTS)) for _ in range(2)]
     expert_bytes, result = file_bytes(first, EXPERT_WIDTH) + file_bytes(second, EXPERT_HIDDEN), {}
+    time.sleep(0.3)  # for the clock to come back after the last large batch
     for count in EXPERT_TOKENS:
         x = torch.randn(count, EXPERT_WIDTH, dtype=BF16, device="cuda")
         weights, ids = torch.rand(1 if once else 16, count, EXPERTS, device="cuda").topk(TOP)

@@ -39,19 +39,15 @@ class Experts(NamedTuple):
 def fused_experts(
     x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, layer: Experts, tile: int, out: torch.Tensor
 ) -> None:
-    card, pairs = card_of(x.device), ids.numel()
-    tiles = routing.most_tiles(pairs, layer.held, tile)
-    first, second = (
-        tuning.launches(card, weight.layout.key, tile, tiles, routed=True) for weight in (layer.gate_up, layer.down)
-    )
-    routes = routing.route(ids, layer.expert_map, layer.held, tile)
-    # Three matmuls in a row keep the contract of one only if the first two are not rounded.
-    hidden = x.new_empty(pairs, layer.gate_up.layout.rows, dtype=torch.float32)
-    inputs = prepared(x, layer.gate_up.layout, first[0].tiling, x.dtype)
-    multiply(inputs, layer.gate_up, hidden, first, layer.gate_up_bias, routes, fresh_routes=True)
-    hidden = prepared(hidden, layer.down.layout, second[0].tiling, x.dtype, layer.activation)
-    results = x.new_empty(pairs, layer.down.layout.rows)
-    multiply(hidden, layer.down, results, second, layer.down_bias, routes)
+    pairs, gate_up, down = ids.numel(), layer.gate_up, layer.down
+    tiles, routes = routing.most_tiles(pairs, layer.held, tile), routing.route(ids, layer.expert_map, layer.held, tile)
+    # Three matmuls in a row keep the contract of one only if their results stay in float32.
+    hidden = x.new_empty(pairs, gate_up.layout.rows, dtype=torch.float32)
+    inputs = prepared(x, gate_up.layout, tile, x.dtype)
+    multiply(inputs, gate_up, hidden, tile, tiles, layer.gate_up_bias, routes, fresh_routes=True)
+    hidden = prepared(hidden, down.layout, tile, x.dtype, layer.activation)
+    results = x.new_empty(pairs, down.layout.rows, dtype=torch.float32)
+    multiply(hidden, down, results, tile, tiles, layer.down_bias, routes)
     routing.combine(results, ids, layer.expert_map, layer.held, weights, out)
 
 
@@ -59,7 +55,7 @@ def _in_chunks(x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, layer:
     if x.dtype == torch.float32:
         raise TypeError("On a GPU, routed experts take bfloat16 or float16 activations, not float32")
     (tokens, top), hidden, width = ids.shape, layer.down.layout.width, x.shape[1]
-    token_bytes = top * 2 * (hidden + max(4 * hidden, width)) + 4 * width
+    token_bytes = top * 2 * (hidden + max(4 * hidden, 2 * width)) + 4 * width
     size = -(-tokens // -(-tokens * token_bytes // SCRATCH_BYTES))
     tile = tuning.routed_token_tile(card_of(x.device), layer.gate_up.layout, size * top / layer.known)
     ids, weights = ids.int().contiguous(), weights.float().contiguous()

@@ -29,10 +29,8 @@ def fused_token_limit(weight: PackedWeight) -> int:
 
 
 def fused_matmul(x: torch.Tensor, weight: PackedWeight, bias: torch.Tensor | None, out: torch.Tensor) -> None:
-    card = card_of(x.device)
-    tile = tuning.token_tile(card, weight.layout, len(x))
-    launches = tuning.launches(card, weight.layout.key, tile, -(-len(x) // tile))
-    multiply(prepared(x, weight.layout, launches[0].tiling, x.dtype), weight, out, launches, bias)
+    tile = tuning.token_tile(card_of(x.device), weight.layout, len(x))
+    multiply(prepared(x, weight.layout, tile, x.dtype), weight, out, tile, -(-len(x) // tile), bias)
 
 
 def dense_matmul(x: torch.Tensor, weight: PackedWeight, bias: torch.Tensor | None, out: torch.Tensor) -> None:

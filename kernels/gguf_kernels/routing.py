@@ -115,7 +115,7 @@ def gguf_combine(
     total = tl.zeros((COLUMNS,), tl.float32)
     for choice in tl.static_range(TOP):
         pair = token * TOP + choice
-        result = tl.load(Results + pair * width + column, mask=column < width).to(tl.float32)
+        result = tl.load(Results + pair * width + column, mask=column < width)
         total += tl.where(_held_experts(Ids, Map, pair, True, known) >= 0, result * tl.load(Weights + pair), 0.0)
     tl.store(Out + token * width + column, total, mask=column < width)
 

@@ -1,6 +1,6 @@
 """Compile a model's kernels for a card that is not here, and print what each needs as a line of JSON.
 
-python -m tests.kernels.compiling CARD LAYER...    where a layer is dense:FORMAT, odd:FORMAT or experts:FORMAT
+python -m tests.kernels.compiling CARD LAYER...    where a layer is dense, small, odd or experts, then :FORMAT
 """
 
 import contextlib
@@ -48,6 +48,8 @@ def _warm_up(kind, name):
     if kind == "dense":
         weight = _weight(name, 20480, range(5120))
         gguf_kernels.warm_up(dense=[(weight, False)], embeddings=[weight])
+    elif kind == "small":
+        gguf_kernels.warm_up(dense=[(_weight(name, 2048, range(2048)), False)])
     elif kind == "odd":
         gguf_kernels.warm_up(dense=[(_weight(name, 7000, range(32, 2912), interleave=Interleave(10, 96)), True)])
     else:
@@ -55,18 +57,18 @@ def _warm_up(kind, name):
         gguf_kernels.warm_up(experts=[(layer, 8)])
 
 
-def _spilled_bytes(kernel):
+def _registers_and_spilled_bytes(kernel):
     if "amdgcn" in kernel.asm:
-        return int(re.search(r"ScratchSize: (\d+)", kernel.asm["amdgcn"])[1])
+        return None, int(re.search(r"ScratchSize: (\d+)", kernel.asm["amdgcn"])[1])
     with tempfile.NamedTemporaryFile() as file:
         file.write(kernel.asm["cubin"])
         file.flush()
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
-    return int(re.search(r"STACK:(\d+)", usage)[1])
+    return map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
 
 
 def main(card_name, *layers):
-    card, seen, run = CARDS[card_name], set(), triton.JITFunction.run
+    card, run = CARDS[card_name], triton.JITFunction.run
     target = GPUTarget("cuda", card.capability, 32) if card.capability else GPUTarget("hip", card_name, 64)
     driver = types.SimpleNamespace(
         get_current_target=lambda: target, get_current_device=lambda: 0, get_current_stream=lambda _: 0
@@ -75,13 +77,16 @@ def main(card_name, *layers):
 
     def compile_only(function, *arguments, warmup, **options):
         kernel = run(function, *arguments, warmup=True, **options)
-        if kernel.hash not in seen:
-            seen.add(kernel.hash)
+        if not hasattr(kernel, "spilled"):
+            kernel.n_regs, kernel.spilled = _registers_and_spilled_bytes(kernel)
+            kernel._init_handles = lambda: None
             variant = " ".join(repr(argument) for argument in arguments if hasattr(argument, "__dataclass_params__"))
             code = kernel.asm["ptx" if card.capability else "amdgcn"]
-            facts = {"spilled": _spilled_bytes(kernel), "shared": kernel.metadata.shared}
+            facts = {"spilled": kernel.spilled, "shared": kernel.metadata.shared}
             facts["tensor_cores"] = bool(re.search(r"mma\.sync|wgmma\.|v_mfma", code))
+            facts["registers"] = kernel.n_regs
             print(json.dumps({"name": kernel.name, "variant": variant[-80:], **facts}), flush=True)
+        return kernel
 
     triton.JITFunction.run = compile_only
     device._describe = lambda _: card

@@ -51,7 +51,9 @@ def check(layer, values, ids, weights, dtype, size=1.0):
 @pytest.mark.parametrize("entry", FORMATS.values(), ids=str)
 @pytest.mark.parametrize("dtype", [BF16, torch.float16], ids=str)
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_every_format_keeps_the_contract(entry, dtype, device):
+def test_every_format_keeps_the_contract(entry, dtype, device, pretend):
+    if dtype == BF16:
+        pretend(multiprocessors=1)  # for which these experts are large
     layer, values = make_layer(*[entry.name] * 3, device)
     for tokens in (3, 150):
         check(layer, values, *choose(tokens, 4, 2, device), dtype)

@@ -29,7 +29,7 @@ QUICK = [
     ("gfx942", "3.8", "experts:Q4_0"),
 ]
 SLOW = [(card, "3.8", f"dense:{entry}") for entry in FORMATS.values() for card in ("sm_86", "sm_90")]
-SLOW += [("sm_90", "3.8", layer) for layer in ("odd:Q4_K", "odd:Q8_0", "experts:Q6_K", "experts:IQ3_S")]
+SLOW += [("sm_90", "3.8", layer) for layer in ("odd:Q4_K", "odd:Q8_0", "experts:Q6_K", "experts:IQ3_S", "small:Q5_1")]
 
 
 def python(*arguments, **environment):

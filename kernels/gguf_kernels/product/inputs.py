@@ -9,7 +9,7 @@ from gguf_kernels.device import card_of
 from gguf_kernels.formats import GROUP
 from gguf_kernels.layout import Layout
 from gguf_kernels.primitives import await_inputs
-from gguf_kernels.product.tiling import Tiling
+from gguf_kernels.product import tuning
 from gguf_kernels.tiles import heads_of, input_column
 
 ACTIVATIONS = {
@@ -72,18 +72,19 @@ def aligned(x: torch.Tensor) -> torch.Tensor:
 
 
 def prepared(
-    x: torch.Tensor, layout: Layout, tiling: Tiling, dtype: torch.dtype, activation: str | None = None
+    x: torch.Tensor, layout: Layout, tile: int, dtype: torch.dtype, activation: str | None = None
 ) -> torch.Tensor:
     """`x` as `multiply` wants it. With an `activation`, `x` is the gate's columns followed by the up projection's."""
+    card, steps = card_of(x.device), layout.slabs[0].steps
+    reorder = tuning.uses_warpgroups(card, layout, tile)
     if activation is None:
         x = aligned(x)
-        if not tiling.is_warpgroup:
+        if not reorder:
             return x
-    card, steps = card_of(x.device), layout.slabs[0].steps
     out = torch.empty(len(x), steps * 128, dtype=dtype, device=x.device)
     gguf_prepare[(triton.cdiv(len(x), PROGRAM_TOKENS) * steps,)](
-        *(x, out, x.stride(0), layout.width, len(x), heads_of(layout if tiling.is_warpgroup else None)),
-        *(activation, tiling.is_warpgroup, PROGRAM_TOKENS, card.overlaps_launches),
+        *(x, out, x.stride(0), layout.width, len(x), heads_of(layout if reorder else None)),
+        *(activation, reorder, PROGRAM_TOKENS, card.overlaps_launches),
         **card.early_start,
     )
     return out

@@ -77,12 +77,13 @@ def _write(
 
 
 def gguf_matmul(
+    Partials: tl.tensor,
+    shares_tiles: int,
     X: tl.tensor,
     W: tl.tensor,
     Y: tl.tensor,
     Bias: tl.tensor,
     Table: tl.tensor,
-    Partials: tl.tensor,
     Arrivals: tl.tensor,
     Routes: tl.tensor,
     x_stride: int,
@@ -91,7 +92,6 @@ def gguf_matmul(
     rows: int,
     tokens: int,
     outputs_per_input: int,
-    shares_tiles: int,
     waits_for: int,
     first_line: tl.tensor,
     tile_lines: int,

@@ -1,59 +1,69 @@
 """Launching the fused matmul for every slab of a weight, into one output."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any
 
 import torch
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from gguf_kernels.device import CONCURRENT_LAUNCHES, arrival_counters, card_of, codebook
+from gguf_kernels.device import CONCURRENT_LAUNCHES, Card, arrival_counters, card_of, codebook
 from gguf_kernels.primitives import Halves
+from gguf_kernels.product import tuning
 from gguf_kernels.product.kernel import ACTIVATIONS, KERNELS, NOTHING, ROUTES
 from gguf_kernels.product.tiling import Tiling
 from gguf_kernels.tiles import Reader, heads_of, slab_arguments
 from gguf_kernels.weight import PackedWeight
 
+_ROOM: dict[tuple[Any, ...], int] = {}
 
-class Launch(NamedTuple):
-    tiling: Tiling
-    programs: int
-    shares_tiles: bool = True
-    """Whether the work may be cut inside a tile, which needs scratch."""
 
-    @property
-    def partial_values(self) -> int:
-        return 2 * (self.programs if self.shares_tiles else 1) * self.tiling.rows * self.tiling.tokens
+def _room(card: Card, tiling: Tiling, arguments: tuple[Any, ...], options: dict[str, Any]) -> int:
+    """Compile the kernel, to learn how many of its programs fill the card."""
+    if tiling.is_portable:
+        return 2 * card.multiprocessors
+    compiled = KERNELS[True].warmup(torch.float32, 0, *arguments, grid=(1,), **options)
+    compiled._init_handles()  # which finds out `n_regs`
+    return tuning.resident_programs(card, tiling.warps, compiled.n_regs, compiled.metadata.shared)
 
 
 def multiply(
     x: torch.Tensor,
     weight: PackedWeight,
     out: torch.Tensor,
-    launches: Sequence[Launch],
+    tile: int,
+    token_tiles: int,
     bias: torch.Tensor | None = None,
     routes: torch.Tensor | None = None,
     fresh_routes: bool = False,
 ) -> None:
-    """`out = x @ weight.T + bias`, from `prepared` activations, with one of `launches` for each slab.
+    """`out = x @ weight.T + bias`, from `prepared` activations, in `token_tiles` tiles of `tile` tokens.
 
     With `routes`, each row of `x` feeds as many neighbouring rows of `out` as it has experts. They are
     `fresh_routes` if the kernel before may still be writing them.
     """
-    device, layout = x.device, weight.layout
+    device, layout, routed = x.device, weight.layout, routes is not None
     card, counters = card_of(device), arrival_counters(device)
-    # Slabs run side by side, so all their scratch must be alive at once.
-    partials = [torch.empty(launch.partial_values, dtype=torch.float32, device=device) for launch in launches]
-    for index, (slab, (tiling, programs, shares_tiles)) in enumerate(zip(layout.slabs, launches, strict=True)):
-        turn = index % CONCURRENT_LAUNCHES
+    halves, partials = Halves(bf16=x.dtype == torch.bfloat16, ptx=card.ptx), []
+    for index, slab in enumerate(layout.slabs):
+        tiling, turn = tuning.tiling(card, layout, slab, tile, routed), index % CONCURRENT_LAUNCHES
         waits_for = NOTHING if turn else ROUTES if fresh_routes else ACTIVATIONS
-        source = TensorDescriptor.from_tensor(x, [tiling.tokens, 128], tiling.ring_layout) if tiling.uses_tma else x
-        reader = Reader.of(slab, Halves(bf16=x.dtype == torch.bfloat16, ptx=card.ptx))
-        KERNELS[not tiling.is_portable][(programs,)](
-            *(source, weight.data, out, bias, codebook(slab.format, device), partials[index], counters[turn], routes),
-            *(x.stride(0), layout.rows, slab.first_row, slab.rows, len(out), len(out) // len(x)),
-            *(int(shares_tiles), waits_for.value, *slab_arguments(slab)),
-            *(reader, heads_of(None if tiling.is_warpgroup else layout), tiling),
-            num_warps=tiling.warps,
-            **({"num_stages": 1} if tiling.is_portable else {"maxnreg": tiling.registers}),
-            **(card.early_start if tiling.overlap else {}),
+        source = TensorDescriptor.from_tensor(x, [tile, 128], tiling.ring_layout) if tiling.uses_tma else x
+        arguments = (
+            *(source, weight.data, out, bias, codebook(slab.format, device), counters[turn], routes),
+            *(x.stride(0), layout.rows, slab.first_row, slab.rows, len(out), len(out) // len(x), waits_for.value),
+            *slab_arguments(slab),
+            *(Reader.of(slab, halves), heads_of(None if tiling.is_warpgroup else layout), tiling),
         )
+        options = {"num_stages": 1} if tiling.is_portable else {"maxnreg": tiling.registers}
+        options |= {"num_warps": tiling.warps, **card.early_start}
+
+        variant = card, layout.key, index, tile, halves, bias is None, routed, len(out) // len(x)
+        if variant not in _ROOM:
+            _ROOM[variant] = _room(card, tiling, arguments, options)
+        # Slabs run side by side. With large tiles, sharing the card beats cutting each slab finely enough to fill it.
+        room = _ROOM[variant] if tile < 64 else max(1, _ROOM[variant] * slab.rows // layout.rows)
+        programs, shares_tiles = tuning.split(
+            -(-slab.rows // tiling.rows) * token_tiles, slab.steps, tile, room, routed
+        )
+        # The list keeps one slab's scratch from being handed to the next.
+        partials.append(x.new_empty(2 * (programs if shares_tiles else 1) * tiling.rows * tile, dtype=torch.float32))
+        KERNELS[not tiling.is_portable][(programs,)](partials[-1], int(shares_tiles), *arguments, **options)

@@ -22,8 +22,8 @@ class Tiling:
     rows: int
     tokens: int
     warps: int
-    registers: int
-    """For each thread, at most. It decides how many programs fit a multiprocessor."""
+    registers: int | None = None
+    """A limit for each thread, where the compiler's own choice leaves room for too few programs."""
     stages: int = 3
     """Steps of activations in shared memory."""
     overlap: bool = False

@@ -5,14 +5,21 @@ The figures are microseconds for Q4_K on an H100. Other cards take the same rule
 
 from dataclasses import replace
 from functools import cache
+from typing import NamedTuple
 
 from gguf_kernels.device import MAX_PROGRAMS, Card
 from gguf_kernels.formats import Format
 from gguf_kernels.layout import Layout, Slab
-from gguf_kernels.product.launch import Launch
 from gguf_kernels.product.tiling import Tiling
 
-REGISTER_FILE = 65536
+REGISTER_FILE, RESIDENT_WARPS, RESERVED_SHARED_BYTES = 65536, 48, 1024
+"""Of one multiprocessor, on every card from sm_80 on. Each program has the reserved bytes on top of its own."""
+
+
+class Split(NamedTuple):
+    programs: int
+    shares_tiles: bool = True
+    """Whether the work may be cut inside a tile, which needs scratch."""
 
 
 def _has_floats(layout: Layout) -> bool:
@@ -21,14 +28,19 @@ def _has_floats(layout: Layout) -> bool:
 
 def _size(card: Card, layout: Layout) -> float:
     """Thousands of weights for each multiprocessor. 4096 x 4096 on an H100 is 127."""
-    return layout.rows * layout.width / card.multiprocessors / 1000
+    return layout.experts * layout.rows * layout.width / card.multiprocessors / 1000
+
+
+def _is_tiny(card: Card, layout: Layout) -> bool:
+    """Large tiles would leave most of the card idle."""
+    return _size(card, layout) < 20
 
 
 def token_tiles(card: Card, layout: Layout) -> tuple[int, ...]:
     """The tile sizes that a layer is compiled for."""
     if not card.ptx:
         return (16, 64)
-    if _has_floats(layout):
+    if _has_floats(layout) or _is_tiny(card, layout):
         return (8, 16, 32)
     if not card.is_hopper or layout.experts > 1:
         return (8, 16, 32, 64)
@@ -53,6 +65,8 @@ def fused_token_limit(card: Card, layout: Layout) -> int:
         not card.ptx or _has_floats(layout) or card.capability in range(100, 120)
     ):  # `mma` is a fraction of a B200's rate
         return 64
+    if _is_tiny(card, layout):
+        return 256
     return round(card.flops_per_byte * (6 if 256 in token_tiles(card, layout) else 3) / 128 + 0.5) * 128
 
 
@@ -62,67 +76,69 @@ def _is_light(entry: Format) -> bool:
 
 
 def _warp_tiling(entry: Format, tokens: int, size: float) -> Tiling:
-    if entry.is_float:
-        return Tiling("warp", 64, tokens, 4, 255)
-    if tokens > 16:
-        return Tiling("warp", 64, tokens, 4, 128 if tokens == 32 else 168)
-    # Two warps of 32 rows share the activations' loads: 38.3 against 41.0 at 34816 x 5120, 8.7 against 7.4 at 4096².
-    if _is_light(entry) and size >= 150:
-        return Tiling("warp", 64, tokens, 2, 128 if tokens == 8 else 168, prefetch=2)
-    return Tiling("warp", 64, tokens, 4, 96 if tokens == 8 else 128, prefetch=2)
+    if entry.is_float or tokens > 16:
+        return Tiling("warp", 64, tokens, 4, registers=255 if entry.is_float else 128 if tokens == 32 else 168)
+    # Two warps of 32 rows share the activations' loads: 38.3 against 43.4 at 34816 x 5120, 8.7 against 7.3 at 4096².
+    return Tiling("warp", 64, tokens, 2 if _is_light(entry) and size >= 150 else 4, prefetch=2)
 
 
 def _warpgroup_tiling(entry: Format, tokens: int, routed: bool) -> Tiling:
-    loop = "warpgroup" if routed else "tma"
+    loop, light = "warpgroup" if routed else "tma", _is_light(entry)
+    if tokens == 64 and routed and light:
+        return Tiling(loop, 128, 64, 4, registers=255)
     if tokens <= 64:
-        return Tiling(loop, 64, tokens, 4, 128 if tokens == 32 or _is_light(entry) else 168)
+        return Tiling(loop, 64, tokens, 4, registers=128 if tokens == 32 or light else 168)
     if tokens == 256:
-        return Tiling(loop, 128, 256, 8, 255)
-    # A lone program on a multiprocessor does better without TMA's barriers: 54 against 63 at 5120 x 17408.
-    return Tiling("warpgroup", 128, 128, 8, 255)
+        return Tiling(loop, 128, 256, 8, registers=255)
+    # A lone program on a multiprocessor does better without TMA's barriers: 54 against 62 at 5120 x 17408.
+    return Tiling("warpgroup", 128, 128, 8, registers=255)
 
 
-def _tiling(card: Card, layout: Layout, entry: Format, tokens: int, routed: bool) -> Tiling:
-    """All slabs of a layer get the same kind of loop, since they share its activations."""
+def uses_warpgroups(card: Card, layout: Layout, tile: int) -> bool:
+    """`wgmma` needs a launch to reorder the activations, which small layers do not earn back."""
+    size = _size(card, layout)
+    return card.is_hopper and not _has_floats(layout) and tile >= (32 if size >= 600 else 64 if size >= 90 else 128)
+
+
+def tiling(card: Card, layout: Layout, slab: Slab, tile: int, routed: bool) -> Tiling:
     if not card.ptx:
-        return Tiling("portable", 64, tokens, 4, 255)
-    size = _size(card, layout) * layout.experts
-    # `wgmma` needs a launch to reorder the activations, which small layers do not earn back.
-    if card.is_hopper and not _has_floats(layout) and tokens >= (32 if size >= 600 else 64 if size >= 90 else 128):
-        tiling = _warpgroup_tiling(entry, tokens, routed)
+        return Tiling("portable", 64, tile, 4)
+    if uses_warpgroups(card, layout, tile):
+        choice = _warpgroup_tiling(slab.format, tile, routed)
     else:
-        tiling = _warp_tiling(entry, tokens, size)
-    return replace(tiling, overlap=True) if card.overlaps_launches else replace(tiling, prefetch=0)
+        choice = _warp_tiling(slab.format, tile, _size(card, layout))
+    return replace(choice, overlap=True) if card.overlaps_launches else replace(choice, prefetch=0)
 
 
-def _resident_programs(card: Card, tiling: Tiling) -> int:
-    by_registers = REGISTER_FILE // (32 * tiling.warps * -(-tiling.registers // 8) * 8)
-    by_memory = (card.shared_bytes + 1024) // (tiling.stages * tiling.tokens * 256 + 1152)
-    return min(card.multiprocessors * min(by_registers, by_memory), MAX_PROGRAMS)
+def resident_programs(card: Card, warps: int, registers: int, shared_bytes: int) -> int:
+    """How many programs of a compiled kernel fill the card.
 
-
-def _launch(card: Card, tiling: Tiling, slab: Slab, token_tiles: int, routed: bool) -> Launch:
-    """Fill the card, but give no program so few steps that adding up its part costs more than computing it."""
-    tiles, room = -(-slab.rows // tiling.rows) * token_tiles, _resident_programs(card, tiling)
-    fewest_steps = 4 if tiling.tokens <= 16 else 8
-    even = max(1, min(room, tiles * slab.steps // fewest_steps))
-    if tiles >= room:
-        idle_steps = -tiles % room / room * slab.steps
-        if routed:
-            return Launch(tiling, room, shares_tiles=slab.steps > fewest_steps)
-        return Launch(tiling, tiles, shares_tiles=False) if idle_steps <= fewest_steps + 2 else Launch(tiling, room)
-    # A program whose share lies within one tile starts its pipeline once, and hands in one part.
-    parts = max(count for count in range(1, max(1, even // tiles) + 1) if slab.steps % count == 0)
-    if tiles * parts >= 0.7 * even:
-        return Launch(tiling, tiles * parts, shares_tiles=parts > 1 or (routed and slab.steps > fewest_steps))
-    return Launch(tiling, even)
+    An even grid must be exactly this large. If it leaves room, the next launch starts early in whatever gaps there
+    are, and some multiprocessors end up with far more of it than others: 44 against 36 at 34816 x 5120.
+    """
+    by_registers = REGISTER_FILE // 4 // (32 * -(-registers // 8) * 8) * 4 // warps
+    by_memory = (card.shared_bytes + RESERVED_SHARED_BYTES) // (shared_bytes + RESERVED_SHARED_BYTES)
+    limits = by_registers, by_memory, RESIDENT_WARPS // warps, MAX_PROGRAMS // card.multiprocessors
+    return card.multiprocessors * max(1, min(*limits, 16))
 
 
 @cache
-def launches(card: Card, key: str, tile: int, token_tiles: int, routed: bool = False) -> tuple[Launch, ...]:
-    """For each slab of the layout named `key`. If `routed`, `token_tiles` is the most that there can be."""
-    layout = Layout.named(key)
-    return tuple(
-        _launch(card, _tiling(card, layout, slab.format, tile, routed), slab, token_tiles, routed)
-        for slab in layout.slabs
-    )
+def split(tiles: int, steps: int, tile: int, room: int, routed: bool) -> Split:
+    """Fill the `room`, but give no program so few steps that adding up its part costs more than computing it.
+
+    If `routed`, `tiles` is only the most that there can be.
+    """
+    fewest_steps = 4 if tile <= 16 else 8
+    if tiles >= room:
+        if routed:
+            return Split(room, shares_tiles=steps > fewest_steps)
+        idle_steps = -tiles % room / room * steps
+        return Split(tiles, shares_tiles=False) if idle_steps <= fewest_steps + 2 else Split(room)
+    # A program whose share lies within one tile starts its pipeline once, and hands in one part. That outweighs an
+    # emptier card where shares are short or parts are large.
+    even = max(1, min(room, tiles * steps // fewest_steps))
+    parts = max(count for count in range(1, max(1, even // tiles) + 1) if steps % count == 0)
+    enough = 0.6 if tile == 64 else 0.7 if tile > 64 or tiles * steps < 7 * room else 0.95
+    if tiles * parts >= enough * even:
+        return Split(tiles * parts, shares_tiles=parts > 1 or (routed and steps > fewest_steps))
+    return Split(even)
