@@ -77,7 +77,7 @@ def _is_light(entry: Format) -> bool:
 
 def _warp_tiling(entry: Format, tokens: int, size: float) -> Tiling:
     if entry.is_float or tokens > 16:
-        return Tiling("warp", 64, tokens, 4, registers=255 if entry.is_float else 128 if tokens == 32 else 168)
+        return Tiling("warp", 64, tokens, 4, registers=255 if entry.is_float or tokens > 32 else 128)
     # Two warps of 32 rows share the activations' loads: 38.3 against 43.4 at 34816 x 5120, 8.7 against 7.3 at 4096².
     return Tiling("warp", 64, tokens, 2 if _is_light(entry) and size >= 150 else 4, prefetch=2)
 
