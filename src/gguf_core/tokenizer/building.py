@@ -1,6 +1,7 @@
 """Rebuild the original tokenizer from a file's vocabulary."""
 
 import bisect
+import itertools
 import math
 import re
 from collections.abc import Callable, Sequence
@@ -21,15 +22,40 @@ _GEMMA4_MARKER = re.compile(r'<\|[a-z_"]+\|?>|<[a-z_]+\|>')
 
 
 def build_tokenizer(vocabulary: Vocabulary) -> Tokenizer:
+    return _BUILDERS[_kind(vocabulary)](vocabulary)
+
+
+def check_vocabulary(vocabulary: Vocabulary) -> None:
+    """Read every key that the builder would, and so refuse what it would."""
+    kind = _kind(vocabulary)
+    if kind == "gpt2":
+        _split_label(vocabulary)
+    if kind == "llama":
+        vocabulary.scores()
+        vocabulary.value("add_space_prefix", bool, True)
+    else:
+        vocabulary.merge_lines()
+    _ = vocabulary.types
+    for role in ("bos", "eos"):
+        vocabulary.value(f"add_{role}_token", bool, False)
+    for role in ("bos", "eos", "unknown", "padding"):
+        vocabulary.token_id(role)
+
+
+def _kind(vocabulary: Vocabulary) -> str:
     if (kind := vocabulary.value("model", str)) not in _BUILDERS:
         raise vocabulary.refusal("model", f"is {kind!r:.60}, not one of {', '.join(_BUILDERS)}")
-    return _BUILDERS[kind](vocabulary)
+    return kind
+
+
+def _split_label(vocabulary: Vocabulary) -> str:
+    if (label := vocabulary.value("pre", str)) not in SPLIT_RULES:
+        raise vocabulary.refusal("pre", f"names the unknown split rule {label!r:.60}")
+    return label
 
 
 def _byte_level(vocabulary: Vocabulary) -> Tokenizer:
-    if (label := vocabulary.value("pre", str)) not in SPLIT_RULES:
-        raise vocabulary.refusal("pre", f"names the unknown split rule {label!r:.60}")
-    rule = SPLIT_RULES[label]
+    rule = SPLIT_RULES[_split_label(vocabulary)]
     tokenizer = _bpe(vocabulary.tokens, vocabulary.merges(), ignore_merges=rule.whole_words)
     if rule.composes:
         tokenizer.normalizer = normalizers.NFC()
@@ -114,10 +140,11 @@ def _merges_from_scores(scores: dict[str, float]) -> _Merges:
 
 
 def _bpe(tokens: Sequence[str], merges: _Merges, **options: object) -> Tokenizer:
-    ids = {token: index for index, token in reversed(list(enumerate(tokens)))}
+    ids = dict(zip(reversed(tokens), reversed(range(len(tokens))), strict=True))
     # The converter respells added tokens, which strands their merges. They are matched before any merge anyway.
-    usable = [(left, right) for left, right in merges if left in ids and right in ids and left + right in ids]
-    return Tokenizer(models.BPE(ids, usable, **options))
+    if not set(tokens).issuperset(itertools.chain(map("".join, merges), itertools.chain.from_iterable(merges))):
+        merges = [(left, right) for left, right in merges if left in ids and right in ids and left + right in ids]
+    return Tokenizer(models.BPE(ids, merges, **options))
 
 
 def _add_markers(tokenizer: Tokenizer, tokens: Sequence[str], types: Sequence[int]) -> None:

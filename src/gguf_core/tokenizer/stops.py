@@ -33,10 +33,11 @@ def stop_token_ids(header: Header) -> list[int]:
     vocabulary = Vocabulary(header)
     if "tokens" not in vocabulary:
         return []
+    types, candidates = vocabulary.types, TURN_ENDS | _ENDS_IF_CONTROL
     spelled = {
         token: index
-        for index, (token, kind) in enumerate(zip(vocabulary.tokens, vocabulary.types, strict=True))
-        if token in TURN_ENDS or (token in _ENDS_IF_CONTROL and kind == TokenType.CONTROL)
+        for index, token in enumerate(vocabulary.tokens)
+        if token in candidates and (token in TURN_ENDS or types[index] == TokenType.CONTROL)
     }
     if spelled.keys() & _ENDS_OF_SEVERAL_MESSAGES:
         spelled.pop("<|end|>", None)

@@ -51,13 +51,15 @@ class Vocabulary:
     def scores(self) -> list[float]:
         return self._per_token("scores", int, float)
 
+    def merge_lines(self) -> list[str]:
+        """Each is two tokens with a space between them. The first may itself start with one."""
+        lines = self._list("merges", str)
+        if odd := [line for line in lines if " " not in line or (line[0] == " " and " " not in line[1:])]:
+            raise self.refusal("merges", f"holds {odd[0]!r:.60}, which is not a pair of tokens")
+        return lines
+
     def merges(self) -> list[tuple[str, str]]:
-        pairs = []
-        for merge in self._list("merges", str):
-            if (gap := merge.find(" ", 1)) < 0:
-                raise self.refusal("merges", f"holds {merge!r:.60}, which is not a pair of tokens")
-            pairs.append((merge[:gap], merge[gap + 1 :]))
-        return pairs
+        return [(line[: (gap := line.find(" ", 1))], line[gap + 1 :]) for line in self.merge_lines()]
 
     def token_id(self, role: str) -> int | None:
         """The id of the token with this role, such as "eos". Converters write -1 for none, or its unsigned twin."""

@@ -36,6 +36,14 @@ def write_tokenizer(header: Header, folder: Path) -> None:
     (folder / "tokenizer_config.json").write_text(json.dumps(config, indent=2) + "\n")
 
 
+def check_tokenizer(header: Header) -> None:
+    """Raise what `write_tokenizer` would, in a fraction of its time."""
+    from gguf_core.tokenizer.building import check_vocabulary
+
+    check_vocabulary(Vocabulary(header))
+    chat_templates(header)
+
+
 def chat_templates(header: Header) -> dict[str, str]:
     """The file's chat templates by name. The main one is "default"."""
     templates = {}
