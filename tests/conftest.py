@@ -7,3 +7,34 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("needs a GPU")
+
+
+@pytest.fixture(scope="session")
+def samples(tmp_path_factory):
+    from tests.support.folders import Samples
+
+    return Samples(tmp_path_factory.mktemp("samples"))
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    """An empty Hub and an empty cache, which this process and its children use. The user's token stays unread."""
+    from huggingface_hub import constants
+
+    from tests.support.hub import Hub
+
+    hub = Hub()
+    hub.cache = tmp_path / "hub-cache"
+    for name, value in {"HF_HUB_CACHE": str(hub.cache), "HF_TOKEN_PATH": str(tmp_path / "no-token")}.items():
+        monkeypatch.setenv(name, value)
+        monkeypatch.setattr(constants, name, value)
+    for name, value in {"HF_ENDPOINT": hub.url, "HF_HUB_OFFLINE": "0", "no_proxy": "127.0.0.1,localhost"}.items():
+        monkeypatch.setenv(name, value)
+    for name in ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"):
+        monkeypatch.delenv(name, raising=False)
+    template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, hub.url)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setattr(constants, "ENDPOINT", hub.url)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    yield hub
+    hub.stop()

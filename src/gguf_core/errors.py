@@ -1,4 +1,4 @@
-"""The one error that this package raises for input it cannot serve."""
+"""The error that this package raises for input it cannot serve."""
 
 from os import PathLike
 
@@ -7,6 +7,10 @@ class GGUFError(ValueError):
     """A file cannot be served. The message names the file, the cause and the remedy."""
 
 
-def refusal(path: str | PathLike[str], cause: str, remedy: str) -> GGUFError:
+class HubError(GGUFError):
+    """The Hub did not give what was asked for, which says nothing about the file itself."""
+
+
+def refusal(path: str | PathLike[str], cause: str, remedy: str, kind: type[GGUFError] = GGUFError) -> GGUFError:
     """Build the error in the form that every refusal shares."""
-    return GGUFError(f"{path}: {cause}. {remedy}.")
+    return kind(f"{path}: {cause}. {remedy}.")

@@ -1,9 +1,10 @@
-"""From the user's reference to the model's files, read as one header."""
+"""A model's files, read as one header."""
 
 import hashlib
 import os
 import re
 import struct
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,22 +22,59 @@ class ModelFiles(Header):
     parts: tuple[Path, ...]
 
 
-def is_gguf_reference(reference: str | os.PathLike[str]) -> bool:
-    """Whether the user means a GGUF file: one that is named so, or starts like one."""
-    path = os.path.expanduser(reference)
-    if path.lower().endswith(".gguf"):
-        return not os.path.isdir(path)
+class Store:
+    """Where files lie: on this machine, unless a subclass says otherwise."""
+
+    def list_folder(self, folder: Path) -> tuple[list[Path], list[Path]]:
+        """The files and the folders in `folder`, without hidden ones. What cannot be listed is empty."""
+        _, folders, files = next(os.walk(folder), ("", [], []))
+        return _visible(folder, files), _visible(folder, folders)
+
+    def exists(self, path: Path) -> bool:
+        return os.path.exists(path)
+
+    def is_gguf(self, path: Path) -> bool:
+        """Whether a file in a folder counts. A download in progress has a further suffix, and a blob has none."""
+        return path.suffix.lower() == ".gguf" or (not path.suffix and starts_like_gguf(path))
+
+    def header(self, path: Path) -> Header:
+        if os.path.exists(f"{path}.aria2"):  # it gives a file its full size before it has the bytes
+            raise refusal(path, "aria2 has not finished downloading this file", "Let it finish")
+        return read_header(path)
+
+    def download(self, paths: Sequence[Path]) -> Sequence[Path]:
+        """The same files on this machine."""
+        return paths
+
+
+LOCAL = Store()
+
+
+def _visible(folder: Path, names: list[str]) -> list[Path]:
+    return [folder / name for name in sorted(names) if not name.startswith(".")]
+
+
+def starts_like_gguf(path: str | os.PathLike[str]) -> bool:
     if not (os.path.isfile(path) and os.access(path, os.R_OK)):
         return False
     with open(path, "rb") as file:
         return file.read(len(MAGIC)) == MAGIC
 
 
-def open_model(reference: str | os.PathLike[str]) -> ModelFiles:
-    """Read the model that `reference` is a file, or any one part, of."""
+def without_part_number(path: Path) -> Path:
+    """One name for all the parts of a split file."""
+    name = _PART_NAME.fullmatch(path.name)
+    return path.with_name(f"{name['stem']}.gguf") if name else path
+
+
+def open_model(path: str | os.PathLike[str]) -> ModelFiles:
+    """Read the model that `path` is the file, or any one part, of."""
     # Links stay unresolved: in a Hub cache the other parts lie beside the link.
-    named = read_header(Path(os.path.expanduser(reference)).absolute())
-    headers = _read_parts(named)
+    return join_parts(Path(os.path.expanduser(path)).absolute(), LOCAL)
+
+
+def join_parts(path: Path, store: Store) -> ModelFiles:
+    headers = _read_parts(store.header(path), store)
     first = headers[0]
     tensors: dict[str, TensorInfo] = {}
     for header in headers:
@@ -51,21 +89,21 @@ def open_model(reference: str | os.PathLike[str]) -> ModelFiles:
     return ModelFiles(first.path, first.metadata, tensors, digest, tuple(h.path for h in headers))
 
 
-def _read_parts(named: Header) -> list[Header]:
+def _read_parts(named: Header, store: Store) -> list[Header]:
     count = named.metadata.get("split.count", 1)
     if count in (0, 1):  # llama-gguf-split writes 0 when it merges parts
         return [named]
     name = _PART_NAME.fullmatch(named.path.name)
-    if name is None or int(name["count"]) != count:
-        cause = f"this is one of {count} parts, but is not named like NAME-00001-of-00002.gguf"
+    if name is None or type(count) is not int or int(name["count"]) != count:
+        cause = f"this is one of {count!r:.20} parts, but is not named like NAME-00001-of-00002.gguf"
         raise refusal(named.path, cause, _ALL_PARTS)
     headers = []
     for index in range(count):
         ending = f"-{index + 1:05}-of-{count:05}{name['suffix'] or ''}"
         path = named.path.with_name(name["stem"] + ending)
-        if not path.exists():
+        if not store.exists(path):
             raise refusal(path, f"part {index + 1} of {count} is missing", _ALL_PARTS)
-        header = named if path == named.path else read_header(path)
+        header = named if path == named.path else store.header(path)
         if (header.metadata.get("split.no"), header.metadata.get("split.count")) != (index, count):
             raise refusal(path, f"this is not part {index + 1} of {count}", _ALL_PARTS)
         headers.append(header)
@@ -77,6 +115,4 @@ def read_floats(tensor: TensorInfo) -> list[float]:
     if tensor.type.name != "F32":
         cause = f"the tensor {tensor.name!r} is {tensor.type.name}, not F32"
         raise refusal(tensor.path, cause, "Convert the model again with llama.cpp")
-    with tensor.path.open("rb") as file:
-        file.seek(tensor.offset)
-        return [value for (value,) in struct.iter_unpack("<f", file.read(tensor.nbytes))]
+    return [value for (value,) in struct.iter_unpack("<f", tensor.read())]

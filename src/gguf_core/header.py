@@ -10,8 +10,8 @@ import mmap
 import os
 import stat
 import struct
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,6 +19,8 @@ from gguf_core.errors import GGUFError, refusal
 from gguf_core.ggml_types import TYPES, GGMLType
 
 MAGIC = b"GGUF"
+ReadRange = Callable[[int, int], bytes]
+"""Given an offset and a length, those bytes of a file."""
 
 _SCALAR_CODES = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _STRING, _ARRAY = 8, 9
@@ -29,6 +31,9 @@ _MAX_NESTING = 4
 # Far above real files: the largest vocabularies take 16 MiB and half a million entries.
 _MAX_HEADER_BYTES = 256 << 20
 _MAX_ENTRIES = 4 << 20
+_MAX_RECORDS = 1 << 16  # keys, tensors and arrays within arrays, which cost far more than a token does
+_MAX_NAME_BYTES = 1 << 10
+_FIRST_RANGE = 256 << 10
 _DOWNLOAD_AGAIN = "Download the file again"
 
 
@@ -41,6 +46,15 @@ class TensorInfo:
     type: GGMLType
     path: Path
     offset: int
+    read_range: ReadRange | None = field(default=None, compare=False, repr=False)
+    """Set if the file is not on this machine."""
+
+    def read(self) -> bytes:
+        if self.read_range:
+            return self.read_range(self.offset, self.nbytes)
+        with self.path.open("rb") as file:
+            file.seek(self.offset)
+            return file.read(self.nbytes)
 
     @property
     def row_bytes(self) -> int:
@@ -68,11 +82,11 @@ class _EncodedStrings(NamedTuple):
 
     def decode(self) -> list[str]:
         data, unpack = self.data, _LENGTH.unpack_from
-        strings, end = [], 0
-        while end < len(data):
+        strings, end, size = [], 0, len(data)
+        while end < size:
             start = end + 8
             end = start + unpack(data, end)[0]
-            strings.append(data[start:end].decode(errors="replace"))
+            strings.append(data[start:end].decode("utf-8", "replace"))
         return strings
 
 
@@ -97,25 +111,31 @@ class _Metadata(Mapping[str, Any]):
         return len(self._values)
 
 
-class _Cursor:
-    """Reads the header's values in order, never past the end of the file."""
+class _LongerHeaderError(Exception):
+    """The header goes on past the bytes that have been fetched."""
 
-    def __init__(self, path: Path, data: mmap.mmap) -> None:
-        self.path, self.data, self.position = path, data, 0
-        self.entries = 0
+
+class _Cursor:
+    """Reads the header's values in order, never past the end of the file. `data` may be only the file's start."""
+
+    def __init__(self, path: Path, data: mmap.mmap | bytes, size: int) -> None:
+        self.path, self.data, self.size = path, data, size
+        self.position = self.entries = self.records = 0
 
     def damaged(self, cause: str) -> GGUFError:
         return refusal(self.path, f"the header is damaged: {cause}", _DOWNLOAD_AGAIN)
 
     def require(self, size: int) -> None:
-        if self.position + size > len(self.data):
-            cause = f"the file is cut short or damaged: its header runs past its {len(self.data):,} bytes"
+        if self.position + size > self.size:
+            cause = f"the file is cut short or damaged: its header runs past its {self.size:,} bytes"
             raise refusal(self.path, cause, _DOWNLOAD_AGAIN)
         if self.position + size > _MAX_HEADER_BYTES:
             raise self.damaged(f"it is larger than {_MAX_HEADER_BYTES >> 20} MiB")
 
     def take(self, size: int) -> bytes:
         self.require(size)
+        if self.position + size > len(self.data):
+            raise _LongerHeaderError
         self.position += size
         return self.data[self.position - size : self.position]
 
@@ -134,6 +154,18 @@ class _Cursor:
             raise self.damaged(f"it lists more than {_MAX_ENTRIES:,} entries")
         return count
 
+    def each_record(self, count: int) -> range:
+        self.records += count
+        if self.records > _MAX_RECORDS:
+            raise self.damaged(f"it has more than {_MAX_RECORDS:,} keys, tensors and nested values")
+        return range(count)
+
+    def name(self) -> str:
+        self.require(length := self.number("Q"))
+        if length > _MAX_NAME_BYTES:
+            raise self.damaged(f"a name is longer than {_MAX_NAME_BYTES:,} bytes")
+        return self.take(length).decode(errors="replace")
+
     def string(self) -> str:
         return self.take(self.number("Q")).decode(errors="replace")
 
@@ -143,7 +175,7 @@ class _Cursor:
             for _ in range(count):
                 end += 8 + unpack(data, end)[0]
         except (struct.error, OverflowError):
-            end = len(data) + 1
+            end = max(end, len(data)) + 1
         return _EncodedStrings(self.take(end - self.position))
 
     def value(self, kind: int, depth: int = 0) -> Any:
@@ -160,7 +192,7 @@ class _Cursor:
             return list(self.numbers(_SCALAR_CODES[kind], count))
         if kind == _STRING and depth == 0:
             return self.strings(count)
-        return [self.value(kind, depth + 1) for _ in range(count)]
+        return [self.value(kind, depth + 1) for _ in self.each_record(count)]
 
 
 def read_header(path: str | os.PathLike[str]) -> Header:
@@ -172,10 +204,21 @@ def read_header(path: str | os.PathLike[str]) -> Header:
         with path.open("rb") as file:
             _check_magic(path, file.read(64))
             with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-                return _parse(_Cursor(path, data))
+                return _parse(_Cursor(path, data, len(data)))
     except OSError as error:
         cause = f"the file cannot be read ({error.strerror})"
         raise refusal(path, cause, "Check its path and permissions") from None
+
+
+def fetch_header(path: Path, size: int, read_range: ReadRange) -> Header:
+    """The same for a file of `size` bytes that lies elsewhere. Only its start is fetched."""
+    start = read_range(0, min(size, _FIRST_RANGE)) if size else b""
+    _check_magic(path, start[:64])
+    while True:
+        try:
+            return _parse(_Cursor(path, start, size), read_range)
+        except _LongerHeaderError:
+            start += read_range(len(start), min(size, 4 * len(start)) - len(start))
 
 
 def _check_magic(path: Path, start: bytes) -> None:
@@ -183,11 +226,14 @@ def _check_magic(path: Path, start: bytes) -> None:
         return
     if start.startswith(b"version https://git-lfs"):
         raise refusal(path, "this is a Git LFS pointer, not a GGUF file", "Run `git lfs pull`")
+    if start.lstrip().lower().startswith((b"<!doctype", b"<html")):
+        remedy = "Download it from the file's own link, with a token if it needs one"
+        raise refusal(path, "this is a saved web page, not a GGUF file", remedy)
     found = f"it starts with {start[:16]!r}" if start else "it is empty"
     raise refusal(path, f"this is not a GGUF file: {found}", _DOWNLOAD_AGAIN)
 
 
-def _parse(cursor: _Cursor) -> Header:
+def _parse(cursor: _Cursor, read_range: ReadRange | None = None) -> Header:
     cursor.take(len(MAGIC))
     if (version := cursor.number("I")) not in (2, 3):
         kind = "big-endian" if version and version % 0x10000 == 0 else f"version {version}"
@@ -196,28 +242,28 @@ def _parse(cursor: _Cursor) -> Header:
     tensor_count, key_count = cursor.count(), cursor.count()
 
     values: dict[str, Any] = {}
-    for _ in range(key_count):
-        if (key := cursor.string()) in values:
+    for _ in cursor.each_record(key_count):
+        if (key := cursor.name()) in values:
             raise cursor.damaged(f"the key {key!r} appears twice")
         values[key] = cursor.value(cursor.number("I"))
     alignment = values.get("general.alignment", _DEFAULT_ALIGNMENT)
     if type(alignment) is not int or alignment <= 0 or alignment.bit_count() != 1:
         raise cursor.damaged("general.alignment is not a power of two")
 
-    entries = [_tensor_entry(cursor) for _ in range(tensor_count)]
+    entries = [_tensor_entry(cursor) for _ in cursor.each_record(tensor_count)]
     start = _align(cursor.position, alignment)
     tensors: dict[str, TensorInfo] = {}
     for name, shape, ggml_type, offset in entries:
         if name in tensors:
             raise cursor.damaged(f"the tensor {name!r} appears twice")
-        tensors[name] = TensorInfo(name, shape, ggml_type, cursor.path, start + offset)
+        tensors[name] = TensorInfo(name, shape, ggml_type, cursor.path, start + offset, read_range)
     _check_extents(cursor, list(tensors.values()), start, alignment)
     digest = hashlib.sha256(cursor.data[: cursor.position]).hexdigest()
     return Header(cursor.path, _Metadata(values), tensors, digest)
 
 
 def _tensor_entry(cursor: _Cursor) -> tuple[str, tuple[int, ...], GGMLType, int]:
-    name, rank = cursor.string(), cursor.number("I")
+    name, rank = cursor.name(), cursor.number("I")
     if rank > _MAX_DIMENSIONS:
         raise cursor.damaged(f"the tensor {name!r} has {rank} dimensions")
     shape = cursor.numbers("Q", rank)[::-1] or (1,)
@@ -247,7 +293,7 @@ def _check_extents(cursor: _Cursor, tensors: list[TensorInfo], start: int, align
             )
             remedy = "It is damaged or comes from a fork of llama.cpp: use another file"
             raise refusal(cursor.path, cause, remedy)
-    if (missing := tensors[-1].offset + tensors[-1].nbytes - len(cursor.data)) > 0:
+    if (missing := tensors[-1].offset + tensors[-1].nbytes - cursor.size) > 0:
         cause = f"the file is cut short: {missing:,} bytes are missing"
         raise refusal(cursor.path, cause, _DOWNLOAD_AGAIN)
 

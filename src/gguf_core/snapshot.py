@@ -15,7 +15,7 @@ from gguf_core.header import Header
 from gguf_core.overrides import Overrides
 from gguf_core.plan import Plan, plan_model
 from gguf_core.table import Config
-from gguf_core.tokenizer import stop_token_ids, write_tokenizer
+from gguf_core.tokenizer import check_tokenizer, stop_token_ids, write_tokenizer
 
 FORMAT_NAME = "gguf"
 _SAMPLING_KEYS = {
@@ -25,6 +25,13 @@ _SAMPLING_KEYS = {
     "min_p": "min_p",
     "penalty_repeat": "repetition_penalty",
 }
+
+
+def audit(model: ModelFiles, with_tokenizer: bool = True) -> None:
+    """Refuse what `build_snapshot` would, without writing anything. The weights need not be on this machine."""
+    plan_model(model)
+    if with_tokenizer:
+        check_tokenizer(model)
 
 
 def build_snapshot(

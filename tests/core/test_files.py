@@ -5,25 +5,17 @@ import torch
 
 from gguf_core.engine.reading import dense_values
 from gguf_core.errors import GGUFError
-from gguf_core.files import is_gguf_reference, open_model
+from gguf_core.files import open_model
 from gguf_core.header import read_header
 from gguf_core.plan import plan_model
+from gguf_core.references import is_gguf_reference
 from tests.support import checkpoint, model_file
-from tools import llama_cpp
-from tools.cache import cached
+from tests.support.folders import split_llama
 
 
 @pytest.fixture
 def parts(tmp_path):
-    """The untied llama as the converter splits it, with no tensor in the first part."""
-
-    def split(folder):
-        folder.mkdir()
-        flags = ("--outtype", "f32", "--split-max-tensors", "12", "--no-tensor-first-split")
-        llama_cpp.convert(checkpoint("llama"), folder / "m.gguf", *flags, pre="llama-bpe")
-
-    folder = cached(model_file("llama").with_name("llama-split"), split)
-    return sorted(shutil.copytree(folder, tmp_path / "modèle à trois").iterdir())
+    return sorted(shutil.copytree(split_llama(), tmp_path / "modèle à trois").iterdir())
 
 
 def test_any_part_names_the_whole_model(parts):
@@ -66,5 +58,5 @@ def test_what_counts_as_a_gguf_reference(tmp_path):
     (folder := tmp_path / "checkpoint.gguf").mkdir()
     assert is_gguf_reference(blob)
     assert is_gguf_reference(tmp_path / "misspelt.GGUF")
-    for other in (folder, checkpoint("qwen3"), checkpoint("qwen3") / "model.safetensors", "Qwen/Qwen3-0.6B"):
+    for other in (folder, checkpoint("qwen3"), checkpoint("qwen3") / "model.safetensors", "gpt2"):
         assert not is_gguf_reference(other)

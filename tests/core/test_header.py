@@ -1,6 +1,7 @@
 import struct
 
 import gguf
+import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -8,9 +9,9 @@ from hypothesis import strategies as st
 from gguf_core.errors import GGUFError
 from gguf_core.files import open_model
 from gguf_core.ggml_types import TYPES
-from gguf_core.header import read_header
+from gguf_core.header import fetch_header, read_header
 from gguf_core.plan import plan_model
-from tests.support import Contents, model_file
+from tests.support import Contents, Tensor, model_file
 
 seeded = settings(
     derandomize=True, database=None, deadline=None, suppress_health_check=[HealthCheck.function_scoped_fixture]
@@ -43,8 +44,11 @@ def test_the_table_of_types_agrees_with_the_gguf_package():
 
 
 def test_the_header_agrees_with_the_gguf_package():
-    path = model_file("qwen3moe", "Q4_K_M")
-    header, reader = read_header(path), gguf.GGUFReader(path)
+    assert_agrees(read_header(model_file("qwen3moe", "Q4_K_M")))
+
+
+def assert_agrees(header):
+    reader = gguf.GGUFReader(header.path)
     assert dict(header.metadata) == {k: v.contents() for k, v in reader.fields.items() if not k.startswith("GGUF.")}
     assert [(t.name, t.shape, t.type.id, t.offset, t.nbytes) for t in header.tensors.values()] == [
         (t.name, tuple(t.shape[::-1]), t.tensor_type, t.data_offset, t.n_bytes) for t in reader.tensors
@@ -105,3 +109,43 @@ def test_a_changed_byte_is_harmless_or_refused_in_our_own_words(original, tmp_pa
         assert len(plan_model(open_model(path)).weights) == 24
     except GGUFError as error:
         assert str(error).startswith(f"{path}: ")
+
+
+def text(value):
+    return struct.pack("<Q", len(value)) + value
+
+
+@pytest.mark.parametrize(("body", "cause"), [
+    (text(b"k" * 2000), "a name is longer"),
+    (text(b"k") + struct.pack("<I", 9) + struct.pack("<IQ", 9, 1) * 9, "nested more than"),
+    (text(b"k") + struct.pack("<IIQ", 9, 9, 70_000), "keys, tensors and nested values"),
+    (text(b"k") + struct.pack("<IIQ", 9, 0, 5 << 20), "entries"),
+    (text(b"k") + struct.pack("<IIQQ", 9, 8, 2, 2**63), "cut short or damaged"),
+], ids=lambda value: value if isinstance(value, str) else "")  # fmt: skip
+def test_the_limits_of_a_header(body, cause, tmp_path):
+    assert cause in refusal_of(b"GGUF" + struct.pack("<IQQ", 3, 0, 1) + body + bytes(6 << 20), tmp_path)
+
+
+_scalars = [st.integers(-(2**31), 2**31 - 1), st.booleans(), st.floats(width=32, allow_nan=False), st.text(min_size=1)]
+_values = st.one_of(*_scalars, *(st.lists(scalar, min_size=1, max_size=5) for scalar in _scalars))
+_kinds = st.sampled_from([kind for kind in TYPES.values() if kind.name != "Q2_0"])
+_names = st.text("abc._é", min_size=1, max_size=9)
+
+
+@settings(seeded, max_examples=60)
+@given(
+    metadata=st.dictionaries(_names, _values, max_size=5),
+    layouts=st.dictionaries(_names, st.tuples(_kinds, st.lists(st.integers(1, 3), min_size=1, max_size=4)), max_size=4),
+    alignment=st.sampled_from([8, 32, 512]),
+)
+def test_any_valid_file_reads_as_in_the_gguf_package_whole_or_by_range(tmp_path, metadata, layouts, alignment):
+    tensors = {
+        name: Tensor(kind.id, (*rows, blocks * kind.block_values), np.zeros((*rows, blocks * kind.block_bytes), "u1"))
+        for name, (kind, (*rows, blocks)) in layouts.items()
+    }
+    path = Contents(metadata | {"general.alignment": alignment}, tensors).write(tmp_path / "valid.gguf")
+    data = path.read_bytes()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("gguf_core.header._FIRST_RANGE", 16)
+        assert_agrees(fetch_header(path, len(data), lambda offset, length: data[offset : offset + length]))
+    assert_agrees(read_header(path))

@@ -1,5 +1,6 @@
 """Turn engine arguments that name a GGUF file into arguments that name its snapshot."""
 
+import dataclasses
 from pathlib import Path
 
 from vllm import envs
@@ -8,13 +9,16 @@ from vllm.logger import configure_logging_if_needed, init_logger
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
 import gguf_core.engine.quantization  # noqa: F401  (registers the format)
+from gguf_core.engine.claiming import hub_options
 from gguf_core.engine.fitting import fit_limits
 from gguf_core.errors import refusal
 from gguf_core.families import find_family
-from gguf_core.files import ModelFiles, is_gguf_reference, open_model
+from gguf_core.files import ModelFiles
 from gguf_core.overrides import Overrides
 from gguf_core.plan import plan_model
-from gguf_core.snapshot import FORMAT_NAME, build_snapshot
+from gguf_core.references import TOKENIZER_FILES, find_model, is_gguf_reference
+from gguf_core.references.syntax import Reference
+from gguf_core.snapshot import FORMAT_NAME, audit, build_snapshot
 from gguf_core.tokenizer import chat_templates
 
 logger = init_logger(f"vllm.{__name__}")  # vLLM prints only its own loggers
@@ -22,11 +26,12 @@ logger = init_logger(f"vllm.{__name__}")  # vLLM prints only its own loggers
 
 def point_at_snapshot(args: EngineArgs) -> None:
     configure_logging_if_needed(args.create_logging_config())
-    model, cache_root = open_model(args.model), Path(envs.VLLM_CACHE_ROOT)
     _check_flags(args)
+    model, cache_root = fetch_model(args), Path(envs.VLLM_CACHE_ROOT)
     _mention_neighbours(args, model.path.parent)
-    if args.tokenizer and is_gguf_reference(args.tokenizer):
-        tokenizer_model = open_model(args.tokenizer)
+    tokenizer_hub = dataclasses.replace(hub_options(args), revision=args.tokenizer_revision or args.revision)
+    if args.tokenizer and is_gguf_reference(args.tokenizer, tokenizer_hub, unless=TOKENIZER_FILES):
+        tokenizer_model = find_model(args.tokenizer, tokenizer_hub).download()
         is_own = tokenizer_model.digest == model.digest
         args.tokenizer = None if is_own else str(build_snapshot(tokenizer_model, cache_root))
     with_tokenizer = not (args.tokenizer or args.skip_tokenizer_init)
@@ -41,6 +46,22 @@ def point_at_snapshot(args: EngineArgs) -> None:
     args.model = args.model_weights = str(folder)
     if args.load_format == "auto":
         args.load_format = FORMAT_NAME
+
+
+def fetch_model(args: EngineArgs) -> ModelFiles:
+    source = find_model(args.model, hub_options(args))
+    if not source.is_local:  # a refusal should not cost a download
+        audit(source.model, with_tokenizer=not (args.tokenizer or args.skip_tokenizer_init))
+    speculation = {"method": args.spec_method, "model": args.spec_model} | (args.speculative_config or {})
+    wants_sidecar = str(speculation["method"]).endswith("mtp") and not speculation["model"]
+    model = source.download(projector=not args.language_model_only, sidecar=wants_sidecar)
+    if repo := Reference.parse(args.model).repo:
+        # vLLM would look for this revision in the repositories of --tokenizer and --hf-config-path too.
+        if args.tokenizer and Reference.parse(args.tokenizer).repo == repo:
+            args.tokenizer_revision = args.tokenizer_revision or args.revision
+        if args.hf_config_path != repo:
+            args.revision = None
+    return model
 
 
 def _check_flags(args: EngineArgs) -> None:

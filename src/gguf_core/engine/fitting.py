@@ -5,10 +5,10 @@ from vllm.logger import init_logger
 from vllm.platforms import current_platform
 from vllm.utils.import_utils import import_pynvml
 
+from gguf_core.memory import GIB, WORKING_MEMORY
+
 logger = init_logger(f"vllm.{__name__}")
 
-_GIB = 1 << 30
-_WORKING_MEMORY = 3 * _GIB  # a guess at the CUDA context, activations and graphs of one rank
 _FEWEST_SEQUENCES = 4  # vLLM wants a cache block for each sequence, and one request alone takes this many
 
 
@@ -22,8 +22,8 @@ def fit_limits(args: EngineArgs, weight_bytes: int, state_bytes: int) -> None:
     ranks = args.tensor_parallel_size * args.pipeline_parallel_size
     cache_bytes = args.kv_cache_memory_bytes
     if cache_bytes is None and current_platform.is_cuda_alike():
-        resident = max(weight_bytes / ranks - args.cpu_offload_gb * _GIB, 0)
-        cache_bytes = _usable_memory(args) - resident - _WORKING_MEMORY
+        resident = max(weight_bytes / ranks - args.cpu_offload_gb * GIB, 0)
+        cache_bytes = _usable_memory(args) - resident - WORKING_MEMORY
     if cache_bytes is None:
         return
     # Each drafted token keeps a state of its own, so that it can be rejected.

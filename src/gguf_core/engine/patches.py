@@ -8,7 +8,8 @@ from typing import Any
 
 from vllm.engine import arg_utils
 
-from gguf_core.files import is_gguf_reference
+from gguf_core.engine.claiming import names_gguf_model
+from gguf_core.references import HubOptions, is_gguf_reference
 
 
 @functools.cache
@@ -22,8 +23,8 @@ def claim_gguf_references() -> None:
     get_model_path = arg_utils.get_model_path
 
     @functools.wraps(get_model_path)
-    def keep_gguf_reference(model: str, *args: Any, **kwargs: Any) -> Any:
-        return model if is_gguf_reference(model) else get_model_path(model, *args, **kwargs)
+    def keep_gguf_reference(model: str, revision: str | None = None) -> Any:
+        return model if is_gguf_reference(model, HubOptions(revision)) else get_model_path(model, revision)
 
     arg_utils.get_model_path = keep_gguf_reference
 
@@ -31,7 +32,7 @@ def claim_gguf_references() -> None:
 def _after_rewriting(method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
     def wrapper(engine_args: arg_utils.EngineArgs, *args: Any, **kwargs: Any) -> Any:
-        if is_gguf_reference(engine_args.model):
+        if names_gguf_model(engine_args):
             from gguf_core.engine.arguments import point_at_snapshot
 
             point_at_snapshot(engine_args)

@@ -1,0 +1,31 @@
+"""An estimate, from the header alone, of what fits on a card."""
+
+import bisect
+
+from gguf_core.plan import Plan
+from gguf_core.table import Config
+
+GIB = 1 << 30
+WORKING_MEMORY = 3 * GIB  # a guess at the CUDA context, activations and graphs of one rank
+_UTILIZATION = 0.92  # vLLM's default
+_BATCHED_TOKENS = 2048  # a sliding layer holds one step's tokens beside its window
+_KEY_AND_VALUE_BYTES = 4
+
+
+def fitting_context(plan: Plan, state_bytes: int, card_bytes: float) -> int:
+    """The longest single sequence that has room beside the weights, up to the model's own limit."""
+    weight_bytes = sum({weight.source.name: weight.source.nbytes for weight in plan.weights.values()}.values())
+    room = card_bytes * _UTILIZATION - WORKING_MEMORY - weight_bytes - state_bytes
+    lengths = range(1, min(plan.config["max_position_embeddings"], 1 << 32) + 1)
+    return bisect.bisect_right(lengths, room, key=lambda tokens: cache_bytes(plan.config, tokens))
+
+
+def cache_bytes(config: Config, tokens: int) -> int:
+    """The 16-bit KV cache of one sequence."""
+    kinds = config.get("layer_types") or ["full_attention"] * config["num_hidden_layers"]
+    kinds = kinds[: len(kinds) - config.get("num_kv_shared_layers", 0)]
+    heads, size = config["num_key_value_heads"], config["head_dim"]
+    full = (config.get("num_global_key_value_heads") or heads) * (config.get("global_head_dim") or size) * tokens
+    sliding = heads * size * min(tokens, (config.get("sliding_window") or 0) + _BATCHED_TOKENS)
+    values: int = kinds.count("full_attention") * full + kinds.count("sliding_attention") * sliding
+    return values * _KEY_AND_VALUE_BYTES

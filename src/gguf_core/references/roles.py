@@ -1,0 +1,53 @@
+"""What a GGUF file is for, by its header. Names mislead: `m-IQ3_S-mtp.gguf` is a whole model."""
+
+from enum import Enum
+
+from gguf_core.errors import refusal
+from gguf_core.header import Header
+
+DRAFTER_ARCHITECTURES = ("dflash", "eagle3", "gemma4-assistant")
+
+
+class Role(Enum):
+    MODEL = "a model"
+    PROJECTOR = "a multimodal projector (mmproj)"
+    SIDECAR = "an MTP sidecar"
+    DRAFTER = "a drafter for another model"
+    ADAPTER = "a LoRA adapter"
+    IMPORTANCE = "an importance matrix (imatrix)"
+    VOCABULARY = "a file without tensors"
+
+
+_REMEDIES = {
+    Role.ADAPTER: "Merge it into its base model with llama-export-lora, and serve the result",
+    Role.IMPORTANCE: "Serve a file that was quantized with it",
+    Role.MODEL: "Name the right file",
+}
+
+
+def role_of(header: Header) -> Role:
+    kind, architecture = header.metadata.get("general.type"), header.metadata.get("general.architecture")
+    if kind == "mmproj" or architecture == "clip":
+        return Role.PROJECTOR
+    if kind == "adapter":
+        return Role.ADAPTER
+    if kind == "imatrix":
+        return Role.IMPORTANCE
+    if architecture in DRAFTER_ARCHITECTURES:
+        return Role.DRAFTER
+    if not header.tensors:
+        return Role.VOCABULARY
+    if mtp_file(header) and not any(name.startswith("blk.0.") for name in header.tensors):
+        return Role.SIDECAR
+    return Role.MODEL
+
+
+def require_role(header: Header, wanted: Role) -> None:
+    if (role := role_of(header)) != wanted:
+        remedy = _REMEDIES.get(role, "Name the model that it belongs to")
+        raise refusal(header.path, f"this is {role.value}, not {wanted.value}", remedy)
+
+
+def mtp_file(header: Header) -> str | None:
+    """The part that holds an MTP layer. Tensors decide, since a file may declare a layer that it lacks."""
+    return next((str(tensor.path) for name, tensor in header.tensors.items() if ".nextn." in name), None)
