@@ -11,6 +11,7 @@ from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.model_executor.models.utils import PPMissingLayer, StageMissingLayer
 
 import gguf_kernels
+from gguf_core.engine.filling import fill_layers
 from gguf_core.engine.names import canonical
 from gguf_core.engine.packed import KernelUses, PackedMethod, config_mismatch
 from gguf_core.engine.patches import embeddings_built_with
@@ -48,7 +49,7 @@ def load_planned(model: Any, weights: list[Weight]) -> None:
         for layer in model.modules()
         if isinstance(method := getattr(layer, "quant_method", None), PackedMethod)
     ]
-    filled = {id(parameter) for layer, method in layers for parameter in method.load(layer)}
+    filled = {id(parameter) for parameter in fill_layers(layers)}
 
     packed = {weight.entry.checkpoint for _, method in layers for weight in method.weights}
     dense = [w for w in _held_here(model, weights) if w.entry.checkpoint not in packed]
