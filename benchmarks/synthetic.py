@@ -69,14 +69,18 @@ def synthetic_file(name: str) -> Path:
     return cached(f"synthetic/{name}.gguf", lambda path: write(MODELS[name], path))
 
 
-def write(model: Shape, path: Path) -> None:
+def write(model: Shape, path: Path, tokenizer: dict[str, Any] | None = None) -> None:
+    """`tokenizer` is metadata to use in place of the made-up vocabulary."""
     tensors = list(list_tensors(model))
     writer = gguf.GGUFWriter(path, model.architecture)
     for key, value in _hyperparameters(model).items():
         kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
         writer.add_key_value(f"{model.architecture}.{key}", value, kind)
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q4_K_M)
-    _add_tokenizer(writer, model)
+    if tokenizer is None:
+        _add_tokenizer(writer, model)
+    for key, value in (tokenizer or {}).items():
+        writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
     for tensor in tensors:
         writer.add_tensor_info(tensor.name, tensor.shape, np.dtype(np.float32), tensor.nbytes, raw_dtype=tensor.type)
     writer.write_header_to_file()
