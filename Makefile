@@ -49,7 +49,7 @@ format: $(INSTALLED)
 	$(BIN)/ruff format
 
 test: lint
-	$(BIN)/pytest -m 'not slow' $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m 'not slow' --numprocesses 2 --dist worksteal $(ARGS)
 
 test-all: lint
 	$(BIN)/pytest $(ARGS)

@@ -63,7 +63,9 @@ def _describe(device: torch.device) -> Card:
     major, minor = torch.cuda.get_device_capability(device)
     capability, multiprocessors = None if torch.version.hip else major * 10 + minor, found["multiprocessor_count"]
     flops = multiprocessors * found["sm_clock_rate"] * FLOPS_PER_CLOCK.get(capability, 512)
-    bandwidth = found["mem_clock_rate"] * 2 * found["mem_bus_width"] / 8
+    bandwidth = (
+        found["mem_clock_rate"] * 2 * found["mem_bus_width"] / 8 or flops / 100
+    )  # unified memory may report none
     return Card(multiprocessors, found["max_shared_mem"], flops / bandwidth, capability)
 
 

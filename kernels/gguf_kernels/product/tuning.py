@@ -61,9 +61,8 @@ def routed_token_tile(card: Card, layout: Layout, pairs_per_expert: float) -> in
 
 def fused_token_limit(card: Card, layout: Layout) -> int:
     """Dequantizing moves 2.6 bytes a weight once, and the fused loop loses a share of every token's arithmetic."""
-    if (
-        not card.ptx or _has_floats(layout) or card.capability in range(100, 120)
-    ):  # `mma` is a fraction of a B200's rate
+    outruns_mma = card.capability in range(100, 120)  # a B200's dense GEMM has tensor cores that `mma` cannot reach
+    if not card.ptx or _has_floats(layout) or outruns_mma:
         return 64
     if _is_tiny(card, layout):
         return 256
