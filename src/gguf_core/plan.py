@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from gguf_core.errors import refusal
 from gguf_core.families import find_family
@@ -52,6 +52,8 @@ class Plan:
 
     config: Config
     weights: Mapping[str, Weight]
+    draft_weights: Mapping[str, Weight] = field(default_factory=dict)
+    """Those of a drafter that an extension adds. vLLM builds it as a second model, from the same config."""
 
 
 def plan_model(header: Header) -> Plan:

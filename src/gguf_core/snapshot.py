@@ -2,14 +2,16 @@
 
 import functools
 import hashlib
+import inspect
 import json
 import math
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from gguf_core.errors import refusal
+from gguf_core.extensions import Addition, installed
 from gguf_core.files import ModelFiles, open_model
 from gguf_core.header import Header
 from gguf_core.overrides import Overrides
@@ -39,13 +41,18 @@ def build_snapshot(
     cache_root: Path,
     overrides: Overrides | None = None,
     with_tokenizer: bool = True,
+    additions: Mapping[str, Addition] | None = None,
 ) -> Path:
     """Audit the model and return its snapshot, which is written unless it is already there."""
-    overrides = overrides or Overrides()
-    source = {"quant_method": FORMAT_NAME, "file": str(model.path), "digest": model.digest}
-    config = overrides.apply(plan_model(model).config) | {"quantization_config": source}
+    overrides, additions = overrides or Overrides(), additions or {}
+    config = overrides.apply(_plan_with(model, additions.values()).config)
+    for extension, files in additions.values():
+        config = extension.configure(config, files)
+    added = {name: _identify(files) for name, (_, files) in additions.items()}
+    config |= {"quantization_config": {"quant_method": FORMAT_NAME, **_identify(model), "additions": added}}
     # vLLM keys its compiled graphs by this folder's name, so the name covers all that shapes them.
-    identity = json.dumps([config, overrides.generation_config, with_tokenizer, _code_digest()])
+    code = [_code_digest(part) for part in (Plan, *(type(extension) for extension, _ in additions.values()))]
+    identity = json.dumps([config, overrides.generation_config, with_tokenizer, code])
     folder = cache_root / FORMAT_NAME / hashlib.sha256(identity.encode()).hexdigest()[:32]
     if folder.is_dir():
         return folder
@@ -70,17 +77,38 @@ def build_snapshot(
 
 
 def snapshot_plan(quantization_config: Mapping[str, Any]) -> Plan:
-    """The plan of the file that a snapshot was built from."""
-    return _plan_of(quantization_config["file"], quantization_config["digest"])
+    """The plan of the files that a snapshot was built from."""
+    return _plan_of(json.dumps(quantization_config))
 
 
 @functools.cache
-def _plan_of(path: str, digest: str) -> Plan:
-    model = open_model(path)
-    if model.digest != digest:
+def _plan_of(quantization_config: str) -> Plan:
+    source, extensions = json.loads(quantization_config), installed()
+    if missing := source["additions"].keys() - extensions.keys():
+        cause = f"the plugin that adds {min(missing)!r} is not loaded in this worker"
+        raise refusal(source["file"], cause, "Start again, with the same packages and VLLM_PLUGINS on every node")
+    additions = [Addition(extensions[name], _reopen(files)) for name, files in source["additions"].items()]
+    return _plan_with(_reopen(source), additions)
+
+
+def _plan_with(model: ModelFiles, additions: Iterable[Addition]) -> Plan:
+    plan = plan_model(model)
+    weights, draft_weights = dict(plan.weights), dict(plan.draft_weights)
+    for extension, files in additions:
+        (draft_weights if extension.draft_method else weights).update(extension.weights(model, files))
+    return Plan(plan.config, weights, draft_weights)
+
+
+def _identify(files: ModelFiles) -> Config:
+    return {"file": str(files.path), "digest": files.digest}
+
+
+def _reopen(identity: Config) -> ModelFiles:
+    files = open_model(identity["file"])
+    if files.digest != identity["digest"]:
         cause = "this is not the file that the engine was configured from"
-        raise refusal(path, cause, "Start again, with the same file on every node")
-    return plan_model(model)
+        raise refusal(identity["file"], cause, "Start again, with the same file on every node")
+    return files
 
 
 def _generation_config(header: Header, user_config: Config) -> Config:
@@ -102,7 +130,7 @@ def _write_json(path: Path, content: Config) -> None:
 
 
 @functools.cache
-def _code_digest() -> str:
-    """Stands in for a version number, which does not change in an editable install."""
-    sources = sorted(Path(__file__).parent.rglob("*.py"))
+def _code_digest(member: type) -> str:
+    """Stands in for the version of this class's package, which does not change in an editable install."""
+    sources = sorted(Path(inspect.getfile(member)).parent.rglob("*.py"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()

@@ -18,6 +18,7 @@ from pathlib import Path
 import openai
 import pytest
 import torch
+from prometheus_client.parser import text_string_to_metric_families
 
 from tools.cache import ROOT
 
@@ -51,13 +52,13 @@ def engine_arguments(**arguments):
     return {name: value for name, value in merged.items() if value is not None}
 
 
-def probe(model, folder, env=(), **arguments):
-    """What `probe.py` finds in an `LLM` of this model, with the engine's "log"."""
+def probe(model, folder, env=(), script="probe", **arguments):
+    """What `probe.py`, or a script like it, finds in an `LLM` of this model, with the engine's "log"."""
     folder.mkdir(exist_ok=True)
     findings = folder / "findings.pt"
     settings = json.dumps(engine_arguments(model=str(model), **arguments))
     env = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", **dict(env)}
-    with _process(["-m", "tests.engine.probe", settings, findings], folder, env) as (process, log):
+    with _process(["-m", f"tests.engine.{script}", settings, findings], folder, env) as (process, log):
         if process.wait(_TIMEOUT):
             pytest.fail(f"The engine ended with status {process.returncode}")
     return torch.load(findings) | {"log": log.read_text()}
@@ -71,6 +72,13 @@ class Server:
 
     def chat(self, messages, **settings):
         return self.client.chat.completions.create(model=self.model, messages=messages, temperature=0, **settings)
+
+    def metric(self, name, **labels):
+        """The one value under this name and these labels on the server's page of metrics."""
+        with _get(str(self.client.base_url.join("/metrics"))) as page:
+            samples = [s for family in text_string_to_metric_families(page.read().decode()) for s in family.samples]
+        (value,) = (s.value for s in samples if s.name == name and labels.items() <= s.labels.items())
+        return value
 
 
 @contextlib.contextmanager
@@ -101,8 +109,12 @@ def serve_command(model, **arguments):
     return command
 
 
+def _get(url):
+    return urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url, None, 5)
+
+
 def _answers(url):
-    with contextlib.suppress(OSError), urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url, None, 5):
+    with contextlib.suppress(OSError), _get(url):
         return True
     return False
 

@@ -10,8 +10,10 @@ from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
 import gguf_core.engine.quantization  # noqa: F401  (registers the format)
 from gguf_core.engine.claiming import hub_options
+from gguf_core.engine.drafting import point_at_drafter, protect_recurrent_state, read_request
 from gguf_core.engine.fitting import fit_limits
 from gguf_core.errors import refusal
+from gguf_core.extensions import choose_additions
 from gguf_core.families import find_family
 from gguf_core.files import ModelFiles
 from gguf_core.overrides import Overrides
@@ -35,11 +37,16 @@ def point_at_snapshot(args: EngineArgs) -> None:
         is_own = tokenizer_model.digest == model.digest
         args.tokenizer = None if is_own else str(build_snapshot(tokenizer_model, cache_root))
     with_tokenizer = not (args.tokenizer or args.skip_tokenizer_init)
-    folder = build_snapshot(model, cache_root, _take_overrides(args), with_tokenizer)
+    request = read_request(args)
+    additions = choose_additions(model, request)
+    drafters = point_at_drafter(args, model, request, additions, cache_root)
+    folder = build_snapshot(model, cache_root, _take_overrides(args), with_tokenizer, additions)
     logger.info("Serving %s from the snapshot %s", model.path, folder)
     _mention_chat(args, model)
-    weight_bytes = sum(tensor.nbytes for tensor in model.tensors.values())
-    fit_limits(args, weight_bytes, find_family(model).state_bytes(plan_model(model).config))
+    weight_bytes = sum(tensor.nbytes for files in (model, *drafters) for tensor in files.tensors.values())
+    if state_bytes := find_family(model).state_bytes(plan_model(model).config):
+        protect_recurrent_state(args, model)
+    fit_limits(args, weight_bytes, state_bytes)
 
     args.served_model_name = args.served_model_name or str(args.model)
     # Drafters and the Rust front end take the folder from `model_weights`.

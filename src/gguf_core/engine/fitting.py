@@ -27,7 +27,7 @@ def fit_limits(args: EngineArgs, weight_bytes: int, state_bytes: int) -> None:
     if cache_bytes is None:
         return
     # Each drafted token keeps a state of its own, so that it can be rejected.
-    drafts = (args.speculative_config or {}).get("num_speculative_tokens") or args.spec_tokens or 0
+    drafts = (args.speculative_config or {}).get("num_speculative_tokens") or 0
     sequences = max(int(cache_bytes * ranks // (state_bytes * (1 + drafts))), _FEWEST_SEQUENCES)
     _, defaults = args.get_batch_defaults(ranks)
     if sequences < min(*defaults.values(), args.max_num_batched_tokens or sequences + 1):

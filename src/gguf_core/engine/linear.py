@@ -77,11 +77,7 @@ class GGUFEmbeddingMethod(_SingleMatrixMethod, QuantizeMethodBase):
         self.matrix = PackedMatrix(
             [Piece(self.weights[0], rows)], range(layer.embedding_dim), params_dtype, padding=spare
         )
-        if self._borrows_table(layer):
-            weight = torch.nn.Parameter(torch.empty(0, dtype=torch.uint8), requires_grad=False)
-        else:
-            weight = self.matrix.allocate()
-        layer.register_parameter("weight", weight)
+        layer.register_parameter("weight", _no_table() if self._borrows_table(layer) else self.matrix.allocate())
 
     def load(self, layer: Any) -> Iterator[torch.nn.Parameter]:
         if not self._borrows_table(layer):
@@ -107,3 +103,27 @@ class GGUFEmbeddingMethod(_SingleMatrixMethod, QuantizeMethodBase):
     def _borrows_table(self, layer: Any) -> bool:
         """A tied head is handed the embedding's parameter, which has the same layout."""
         return self.tied and isinstance(layer, ParallelLMHead)
+
+
+class BorrowedTableMethod(PackedMethod, QuantizeMethodBase):
+    """A drafter's embedding or head. vLLM puts the target's in its place after the load, so it takes no memory."""
+
+    weights: Sequence[Weight] = ()
+
+    def create_weights(self, layer: Any, *sizes: Any, **extra_weight_attrs: Any) -> None:
+        layer.register_parameter("weight", _no_table())
+
+    def load(self, layer: Any) -> Iterator[torch.nn.Parameter]:
+        yield layer.weight
+
+    def declare_kernels(self, layer: Any, uses: KernelUses) -> None:
+        """The target has declared them."""
+
+    def apply(self, layer: Any, *inputs: Any, **options: Any) -> torch.Tensor:
+        raise RuntimeError("vLLM did not hand the target's embedding and head to the drafter")
+
+    embedding = apply
+
+
+def _no_table() -> torch.nn.Parameter:
+    return torch.nn.Parameter(torch.empty(0, dtype=torch.uint8), requires_grad=False)

@@ -1,10 +1,12 @@
 """The model loader: packed layers fill themselves, and the rest goes through the model's own code."""
 
+import copy
 import dataclasses
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
+from vllm.distributed import get_pp_group
 from vllm.logger import init_logger
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
@@ -29,17 +31,37 @@ class GGUFLoader(BaseModelLoader):
     def load_model(self, vllm_config: Any, model_config: Any, prefix: str = "") -> Any:
         if model_config.quantization == FORMAT_NAME:
             return super().load_model(vllm_config, model_config, prefix)
-        # A drafter inherits its target's loader, also when it is an ordinary checkpoint.
+        # A drafter inherits its target's loader and quantization, also when it is an ordinary checkpoint.
         stock = dataclasses.replace(self.load_config, load_format="auto", model_loader_extra_config={})
+        vllm_config = copy.copy(vllm_config)
+        vllm_config.quant_config = vllm_config.get_quantization_config(model_config, stock)
         return DefaultModelLoader(stock).load_model(vllm_config, model_config, prefix)
 
     def create_model(self, vllm_config: Any, model_config: Any, prefix: str = "") -> Any:
-        with embeddings_built_with(vllm_config.quant_config):
+        tables_config = vllm_config.quant_config
+        if _is_added_drafter(model_config):
+            tables_config = tables_config.borrowing(embedding=_lends_embedding())
+        with embeddings_built_with(tables_config):
             return super().create_model(vllm_config, model_config, prefix)
 
     def load_weights(self, model: torch.nn.Module, model_config: Any) -> None:
         plan = snapshot_plan(model_config.hf_config.quantization_config)
-        load_planned(model, list(plan.weights.values()))
+        weights = list(plan.weights.values())
+        if _is_added_drafter(model_config):
+            embedding = [] if _lends_embedding() else [plan.weights["model.embed_tokens.weight"]]
+            weights = [*plan.draft_weights.values(), *embedding]
+        load_planned(model, weights)
+
+
+def _is_added_drafter(model_config: Any) -> bool:
+    """Whether this is the drafter that an extension adds to a model, and not a draft model with a file of its own."""
+    plan = snapshot_plan(model_config.hf_config.quantization_config)
+    return model_config.runner_type == "draft" and bool(plan.draft_weights)
+
+
+def _lends_embedding() -> bool:
+    """In a pipeline, the drafter is on the last rank and the embedding on the first."""
+    return get_pp_group().world_size == 1
 
 
 def load_planned(model: Any, weights: list[Weight]) -> None:

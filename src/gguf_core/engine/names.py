@@ -1,6 +1,6 @@
 """One name for a layer, whether a checkpoint, a native model or the Transformers back end says it."""
 
-_WRAPPERS = frozenset({"model", "language_model", "text_model"})
+_WRAPPERS = frozenset({"model", "draft_model", "language_model", "text_model"})
 
 FUSED_LAYERS = {
     "qkv_proj": ("q_proj", "k_proj", "v_proj"),

@@ -43,7 +43,7 @@ def _after_rewriting(method: Callable[..., Any]) -> Callable[..., Any]:
 
 @contextlib.contextmanager
 def embeddings_built_with(quant_config: Any) -> Iterator[None]:
-    """Give `quant_config` to the embeddings and heads that some models build without one."""
+    """Give `quant_config` to every embedding and head. Some models build theirs without one."""
     from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
     original = VocabParallelEmbedding.__init__
@@ -52,8 +52,7 @@ def embeddings_built_with(quant_config: Any) -> Iterator[None]:
     @functools.wraps(original)
     def initialize(*args: Any, **kwargs: Any) -> None:
         call = signature.bind(*args, **kwargs)
-        if call.arguments.get("quant_config") is None:
-            call.arguments["quant_config"] = quant_config
+        call.arguments["quant_config"] = quant_config
         original(*call.args, **call.kwargs)
 
     VocabParallelEmbedding.__init__ = initialize

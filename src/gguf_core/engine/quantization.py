@@ -3,6 +3,7 @@
 Workers import it when they unpickle the engine's config, so other models never pay for it.
 """
 
+import copy
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -19,7 +20,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 from vllm.model_executor.model_loader import register_model_loader
 
 from gguf_core.engine.experts import GGUFExpertsMethod
-from gguf_core.engine.linear import GGUFEmbeddingMethod, GGUFLinearMethod
+from gguf_core.engine.linear import BorrowedTableMethod, GGUFEmbeddingMethod, GGUFLinearMethod
 from gguf_core.engine.loader import GGUFLoader
 from gguf_core.engine.names import FUSED_LAYERS, canonical
 from gguf_core.engine.packed import config_mismatch
@@ -35,6 +36,13 @@ class GGUFConfig(QuantizationConfig):
     def __init__(self, source: dict[str, Any]) -> None:
         super().__init__()
         self.source = source
+        self.borrowed_tables: tuple[type, ...] = ()
+
+    def borrowing(self, embedding: bool) -> "GGUFConfig":
+        """The config for the tables of a drafter that is lent the target's head, and perhaps its embedding."""
+        config = copy.copy(self)
+        config.borrowed_tables = (VocabParallelEmbedding if embedding else ParallelLMHead,)  # a head is an embedding
+        return config
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "GGUFConfig":
@@ -58,8 +66,9 @@ class GGUFConfig(QuantizationConfig):
 
     @functools.cached_property
     def weights(self) -> dict[str, Weight]:
-        """The file's weights by canonical name."""
-        return {canonical(name): w for name, w in snapshot_plan(self.source).weights.items()}
+        """The weights by canonical name. vLLM builds an extension's drafter with its target's config."""
+        plan = snapshot_plan(self.source)
+        return {canonical(name): w for name, w in {**plan.weights, **plan.draft_weights}.items()}
 
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if key != "weights"}
@@ -68,6 +77,8 @@ class GGUFConfig(QuantizationConfig):
         name = canonical(prefix)
         if isinstance(layer, LinearBase):
             return self._linear_method(layer, name)
+        if isinstance(layer, self.borrowed_tables):
+            return BorrowedTableMethod()
         if isinstance(layer, VocabParallelEmbedding):
             return self._embedding_method(layer, name)
         if isinstance(layer, RoutedExperts):

@@ -34,7 +34,8 @@ def _hybrid_config(model: Hyperparameters, architecture: str, model_type: str) -
         raise model.refusal("ssm.time_step_rank", f"is {value_heads}, not a multiple of the {key_heads} key heads")
     return config | {
         "num_hidden_layers": blocks - draft_layers,
-        "mtp_num_hidden_layers": draft_layers,
+        # Left out when there is none, since vLLM builds a checkpoint's MTP layer by the target's count.
+        **({"mtp_num_hidden_layers": draft_layers} if draft_layers else {}),
         "layer_types": _layer_types(model, blocks)[: blocks - draft_layers],
         "partial_rotary_factor": rotated / head_size,
         "rope_parameters": config["rope_parameters"] | {"partial_rotary_factor": rotated / head_size},
@@ -61,7 +62,7 @@ def _layer_types(model: Hyperparameters, blocks: int) -> list[str]:
 def build_table(config: Config) -> Iterator[Entry]:
     layers = config["num_hidden_layers"]
     yield from decoder.decoder(config, lambda index: decoder_layer(config, config["layer_types"][index]), minus_one)
-    for index in range(layers, layers + config["mtp_num_hidden_layers"]):
+    for index in range(layers, layers + config.get("mtp_num_hidden_layers", 0)):
         yield Unused(f"blk.{index}.")
 
 

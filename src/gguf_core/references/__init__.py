@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -34,9 +35,9 @@ class Source:
         """The model's projector; several if nothing decides between them."""
         return find_projectors(self.store, self.model)
 
-    def sidecars(self) -> list[ModelFiles]:
-        """Likewise its MTP sidecar, unless it has an MTP layer of its own."""
-        return [] if mtp_file(self.model) else find_sidecars(self.store, self.model)
+    def sidecars(self, fits: Callable[[ModelFiles], bool] | None = None) -> list[ModelFiles]:
+        """Likewise its MTP sidecar, unless it has an MTP layer of its own. `fits` replaces the check of its outline."""
+        return [] if mtp_file(self.model) else find_sidecars(self.store, self.model, fits)
 
     def download(self, projector: bool = False, sidecar: bool = False) -> ModelFiles:
         """The model on this machine. Its companions land where they lie in the repository."""

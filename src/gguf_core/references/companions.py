@@ -22,14 +22,16 @@ def find_projectors(store: Store, model: ModelFiles) -> list[ModelFiles]:
     return _best(store, model, Role.PROJECTOR, "mmproj", fits, lambda name: (-precision(name.quant),))
 
 
-def find_sidecars(store: Store, model: ModelFiles) -> list[ModelFiles]:
+def find_sidecars(
+    store: Store, model: ModelFiles, fits: Callable[[ModelFiles], bool] | None = None
+) -> list[ModelFiles]:
     """Likewise, in the quantization that is nearest to the model's."""
     quant = Name.of(model.path, model.path.parent).quant
 
-    def fits(sidecar: Header) -> bool:
+    def has_its_outline(sidecar: Header) -> bool:
         return _outline(sidecar) == _outline(model)
 
-    return _best(store, model, Role.SIDECAR, "mtp", fits, lambda name: distance(name.quant, quant))
+    return _best(store, model, Role.SIDECAR, "mtp", fits or has_its_outline, lambda name: distance(name.quant, quant))
 
 
 def _best(
@@ -37,7 +39,7 @@ def _best(
     model: ModelFiles,
     role: Role,
     hint: str,
-    fits: Callable[[Header], bool],
+    fits: Callable[[ModelFiles], bool],
     order: Callable[[Name], tuple[float, ...]],
 ) -> list[ModelFiles]:
     """Only files with `hint` in their own or their folder's name are read, since a header takes megabytes."""

@@ -1,0 +1,107 @@
+"""The interface for packages that add weights to a model, such as a drafter. They import nothing else of core.
+
+A package calls `register` from its own `vllm.general_plugins` entry point, which vLLM runs in each of its processes.
+"""
+
+import abc
+import functools
+import pkgutil
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from gguf_core.errors import GGUFError, refusal
+from gguf_core.families import find_family
+from gguf_core.files import ModelFiles, read_floats
+from gguf_core.hyperparameters import Hyperparameters
+from gguf_core.plan import Weight, plan_weights
+from gguf_core.references import Role, Source
+from gguf_core.references.roles import role_of
+from gguf_core.table import Config, Entry, Tensor, Unused
+from gguf_core.transforms import minus_one
+
+__all__ = [
+    "Addition",
+    "Config",
+    "Entry",
+    "Extension",
+    "GGUFError",
+    "Hyperparameters",
+    "ModelFiles",
+    "Request",
+    "Role",
+    "Source",
+    "Tensor",
+    "Unused",
+    "Weight",
+    "choose_additions",
+    "find_family",
+    "installed",
+    "minus_one",
+    "plan_weights",
+    "read_floats",
+    "refusal",
+    "register",
+    "role_of",
+]
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the engine's arguments ask for."""
+
+    speculates: bool = False
+    draft_method: str | None = None
+    """Also None where vLLM is to infer it from the draft model."""
+    draft_files: ModelFiles | None = None
+    """The GGUF that the speculative config names as its model."""
+
+
+class Extension(abc.ABC):
+    """Only `weights` is called in the workers. Nothing here may import torch or vLLM."""
+
+    draft_method: str | None = None
+    """Set if the weights are the drafter of this speculative method. It borrows the model's embedding and head."""
+
+    @abc.abstractmethod
+    def choose(self, model: ModelFiles, request: Request) -> ModelFiles | None:
+        """The files to use at this start, perhaps the model's own, or None. Raises `GGUFError` to stop the start."""
+
+    @abc.abstractmethod
+    def configure(self, config: Config, files: ModelFiles) -> Config:
+        """The config to serve, given the one that would be served without the chosen files."""
+
+    @abc.abstractmethod
+    def weights(self, model: ModelFiles, files: ModelFiles) -> Mapping[str, Weight]:
+        """Audit the chosen files, and return their weights by checkpoint name."""
+
+
+class Addition(NamedTuple):
+    """An extension, and the files that it has chosen."""
+
+    extension: Extension
+    files: ModelFiles
+
+
+_classes: dict[str, str] = {}
+
+
+def register(name: str, extension_class: str) -> None:
+    """`extension_class` is "module:Class". It is imported only when a GGUF file is served."""
+    _classes[name] = extension_class
+
+
+def installed() -> dict[str, Extension]:
+    """By name, whatever the order of registration. Drafters are first, so that they configure the bare text model."""
+    extensions = [(name, _instance(_classes[name])) for name in sorted(_classes)]
+    return dict(sorted(extensions, key=lambda item: item[1].draft_method is None))
+
+
+def choose_additions(model: ModelFiles, request: Request) -> dict[str, Addition]:
+    choices = ((name, extension, extension.choose(model, request)) for name, extension in installed().items())
+    return {name: Addition(extension, files) for name, extension, files in choices if files}
+
+
+@functools.cache
+def _instance(extension_class: str) -> Extension:
+    return pkgutil.resolve_name(extension_class)()
