@@ -20,8 +20,11 @@ def card_of_23_gib():
     torch.cuda.empty_cache()
 
 
-def test_the_27b_serves_with_no_flags(card_of_23_gib, tmp_path):
-    with serve(synthetic_file("qwen35-27b"), tmp_path, **dict.fromkeys(TEST_LIMITS)) as server:
+@pytest.mark.parametrize("drafter", [None, {"method": "mtp", "num_speculative_tokens": 3}], ids=["plain", "mtp"])
+def test_the_27b_serves_with_no_other_flags(drafter, card_of_23_gib, tmp_path):
+    with serve(
+        synthetic_file("qwen35-27b"), tmp_path, speculative_config=drafter, **dict.fromkeys(TEST_LIMITS)
+    ) as server:
         (model,) = server.client.models.list()
         assert 8192 <= model.max_model_len < 262144
         assert "Running at most" in server.log.read_text()

@@ -1,0 +1,35 @@
+"""Where a file has its MTP blocks. They follow the model's layers, and `block_count` counts both."""
+
+from dataclasses import replace
+
+from gguf_core.extensions import Hyperparameters, ModelFiles
+
+
+def architecture(files: ModelFiles) -> str:
+    return str(files.metadata.get("general.architecture"))
+
+
+def declared_blocks(files: ModelFiles) -> range:
+    """The indices of the MTP blocks. The range starts at the number of the model's layers, even if it is empty."""
+    keys = Hyperparameters(files)
+    blocks, count = keys.count("block_count"), keys.count("nextn_predict_layers", 0, minimum=0)
+    if count >= blocks:
+        raise keys.refusal("nextn_predict_layers", f"is {count}, which leaves none of the {blocks} blocks")
+    return range(blocks - count, blocks)
+
+
+def without_trunk(files: ModelFiles) -> ModelFiles:
+    """The same files with the tensors of the MTP blocks alone."""
+    blocks = declared_blocks(files)
+
+    def is_held(name: str) -> bool:
+        kind, _, rest = name.partition(".")
+        index = rest.partition(".")[0]
+        return kind == "blk" and index.isdecimal() and len(index) < 10 and int(index) in blocks
+
+    return replace(files, tensors={name: tensor for name, tensor in files.tensors.items() if is_held(name)})
+
+
+def holds_blocks(files: ModelFiles) -> bool:
+    """The converter declares the blocks that a config names, even if the checkpoint lacks them."""
+    return bool(without_trunk(files).tensors)
