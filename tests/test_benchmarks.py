@@ -54,3 +54,16 @@ def test_the_engine_benchmark_prints_ours_beside_the_roofline(tmp_path):
     for result in results:
         assert min(result["decode"]["1"], result["decode"]["2"], result["prefill"]) > 0
         assert f"| qwen3-8b | {result['side']} | {result['decode']['1']:,.0f} |" in table
+
+
+@pytest.mark.slow
+@pytest.mark.gpu
+def test_the_engine_benchmark_prints_the_cost_of_a_step_with_drafts(tmp_path):
+    options = ["--sides", "ours+mtp", "ours", "--users", "2", "--tokens", "32", "--prefill", "0"]
+    options += ["--engine-args", '{"enforce_eager": true}', "--json", tmp_path / "figures.json"]
+    command = [sys.executable, "-m", "benchmarks.engine", shrunken("qwen35-35b-a3b", tmp_path), *options]
+    table = subprocess.check_output(command, cwd=Path(__file__).parents[1], text=True)
+    plain, drafting, _ = json.loads((tmp_path / "figures.json").read_text())["results"]
+    cost = 2.5 * plain["decode"]["2"] / drafting["decode"]["2"]
+    assert f"| ours+mtp | {drafting['decode']['2']:,.0f} (a step: {cost:.2f}x) |" in table
+    assert "not measured" in table
