@@ -77,14 +77,15 @@ def main(card_name, *layers):
 
     def compile_only(function, *arguments, warmup, **options):
         kernel = run(function, *arguments, warmup=True, **options)
-        if not hasattr(kernel, "spilled"):
-            kernel.n_regs, kernel.spilled = _registers_and_spilled_bytes(kernel)
-            kernel._init_handles = lambda: None
+        if not hasattr(kernel, "is_reported"):
+            kernel.n_regs, kernel.n_spills = _registers_and_spilled_bytes(kernel)
+            kernel._init_handles, kernel.is_reported = lambda: None, False
+        if not (warmup or kernel.is_reported):  # only what would be launched
+            kernel.is_reported = True
             variant = " ".join(repr(argument) for argument in arguments if hasattr(argument, "__dataclass_params__"))
             code = kernel.asm["ptx" if card.capability else "amdgcn"]
-            facts = {"spilled": kernel.spilled, "shared": kernel.metadata.shared}
+            facts = {"registers": kernel.n_regs, "spilled": kernel.n_spills, "shared": kernel.metadata.shared}
             facts["tensor_cores"] = bool(re.search(r"mma\.sync|wgmma\.|v_mfma", code))
-            facts["registers"] = kernel.n_regs
             print(json.dumps({"name": kernel.name, "variant": variant[-80:], **facts}), flush=True)
         return kernel
 

@@ -1,7 +1,5 @@
 """Every format in the registry: its bits, its memory, and its matmul."""
 
-import re
-
 import pytest
 import torch
 import triton
@@ -9,7 +7,7 @@ import triton
 from gguf_core.ggml_types import TYPES
 from gguf_kernels import FORMATS, Layout, Segment, dequantize, embedding, pack, unpacking
 from gguf_kernels.device import card_of
-from gguf_kernels.product import kernel, tuning
+from gguf_kernels.product import tuning
 from tests.kernels.blocks import assert_product, assert_same_bits, random_weight
 from tests.support import ggml_dequantize
 from tools.random_weights import BY_NAME, QUANTIZED, exact, random_rows
@@ -73,12 +71,9 @@ def test_a_small_layer_keeps_the_contract(entry, dtype, device):
 
 @pytest.mark.gpu
 @every_format
-def test_a_large_layer_keeps_the_contract_in_every_tiling_without_spills(entry, pretend):
+def test_a_large_layer_keeps_the_contract_in_every_tiling(entry, pretend):
     pretend(multiprocessors=2)  # for which this layer is large
     weight, values = random_weight([(entry.name, 720)], 2048, "cuda")
     for tile in tuning.token_tiles(card_of(weight.data.device), weight.layout):
         assert_product(weight, values, tile - 3, torch.bfloat16)
     assert_product(weight, values, 3000, torch.bfloat16)
-    compiled = [each for cache, *_ in kernel.KERNELS[True].device_caches.values() for each in cache.items()]
-    spills = [each.n_spills for key, each in compiled if re.search(rf"\b{entry}_bf16_ptx(_cut)?\)", str(key))]
-    assert set(spills) == {0}

@@ -13,16 +13,24 @@ from gguf_kernels.product.tiling import Tiling
 from gguf_kernels.tiles import Reader, heads_of, slab_arguments
 from gguf_kernels.weight import PackedWeight
 
-_ROOM: dict[tuple[Any, ...], int] = {}
+OTHER_REGISTER_LIMITS = (255, 232)
+"""For a kernel that spills: all there are, or else few enough that ptxas recomputes values instead of keeping them."""
+_FITTED: dict[tuple[Any, ...], tuple[dict[str, Any], int]] = {}
 
 
-def _room(card: Card, tiling: Tiling, arguments: tuple[Any, ...], options: dict[str, Any]) -> int:
-    """Compile the kernel, to learn how many of its programs fill the card."""
+def _fit(card: Card, tiling: Tiling, arguments: tuple[Any, ...]) -> tuple[dict[str, Any], int]:
+    """Compile the kernel. Returns its launch options, and how many of its programs fill the card."""
+    options: dict[str, Any] = {"num_warps": tiling.warps, **card.early_start}
     if tiling.is_portable:
-        return 2 * card.multiprocessors
-    compiled = KERNELS[True].warmup(torch.float32, 0, *arguments, grid=(1,), **options)
-    compiled._init_handles()  # which finds out `n_regs`
-    return tuning.resident_programs(card, tiling.warps, compiled.n_regs, compiled.metadata.shared)
+        return options | {"num_stages": 1}, 2 * card.multiprocessors
+    # Where ptxas spills to stay within a limit, ours or its own, differs from one card and release to the next.
+    for limit in (tiling.registers, *OTHER_REGISTER_LIMITS):
+        options["maxnreg"] = limit
+        compiled = KERNELS[True].warmup(torch.float32, 0, *arguments, grid=(1,), **options)
+        compiled._init_handles()  # which finds out `n_regs` and `n_spills`
+        if not compiled.n_spills:
+            break
+    return options, tuning.resident_programs(card, tiling.warps, compiled.n_regs, compiled.metadata.shared)
 
 
 def multiply(
@@ -53,14 +61,12 @@ def multiply(
             *slab_arguments(slab),
             *(Reader.of(slab, halves), heads_of(None if tiling.is_warpgroup else layout), tiling),
         )
-        options = {"num_stages": 1} if tiling.is_portable else {"maxnreg": tiling.registers}
-        options |= {"num_warps": tiling.warps, **card.early_start}
-
         variant = card, layout.key, index, tile, halves, bias is None, routed, len(out) // len(x)
-        if variant not in _ROOM:
-            _ROOM[variant] = _room(card, tiling, arguments, options)
+        if variant not in _FITTED:
+            _FITTED[variant] = _fit(card, tiling, arguments)
+        options, room = _FITTED[variant]
         # Slabs run side by side. With large tiles, sharing the card beats cutting each slab finely enough to fill it.
-        room = _ROOM[variant] if tile < 64 else max(1, _ROOM[variant] * slab.rows // layout.rows)
+        room = room if tile < 64 else max(1, room * slab.rows // layout.rows)
         programs, shares_tiles = tuning.split(
             -(-slab.rows // tiling.rows) * token_tiles, slab.steps, tile, room, routed
         )
