@@ -1,3 +1,5 @@
+import logging
+
 import pytest
 
 
@@ -38,3 +40,15 @@ def hub(monkeypatch, tmp_path):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     yield hub
     hub.stop()
+
+
+@pytest.fixture
+def log(caplog):
+    """What our packages log. Once vLLM is imported, its logger no longer passes records on to the root."""
+    core, mtp = logging.getLogger("vllm.gguf_core"), logging.getLogger("vllm.gguf_mtp")
+    for logger in (core, mtp):
+        logger.addHandler(caplog.handler)
+    with caplog.at_level(logging.INFO, core.name), caplog.at_level(logging.INFO, mtp.name):
+        yield caplog
+    for logger in (core, mtp):
+        logger.removeHandler(caplog.handler)

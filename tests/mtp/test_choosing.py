@@ -1,7 +1,5 @@
 """Which file drafts, and what is read from it. None of this needs an engine."""
 
-import logging
-
 import numpy as np
 import pytest
 import torch
@@ -48,16 +46,6 @@ def with_scaled_norm(sidecar, factor):
 @pytest.fixture
 def trunk(tmp_path):
     return write(split_off_mtp(model_file("qwen35", "Q4_K_M"))[0], tmp_path / "repo" / "Q4_K_M" / "model.gguf")
-
-
-@pytest.fixture
-def log(caplog):
-    """vLLM's logger does not pass its records on to the root."""
-    logger = logging.getLogger("vllm.gguf_mtp")
-    logger.addHandler(caplog.handler)
-    with caplog.at_level(logging.INFO, logger.name):
-        yield caplog
-    logger.removeHandler(caplog.handler)
 
 
 @pytest.mark.parametrize("name", ["qwen35", "qwen35moe"])

@@ -1,4 +1,3 @@
-import logging
 from pathlib import Path
 
 import pytest
@@ -17,13 +16,3 @@ def place(request, tmp_path):
         return Path("org/repo")
 
     return place
-
-
-@pytest.fixture
-def log(caplog):
-    """Once vLLM is imported, its logger no longer passes records on to the root."""
-    logger = logging.getLogger("vllm.gguf_core")
-    logger.addHandler(caplog.handler)
-    with caplog.at_level(logging.INFO, logger.name):
-        yield caplog
-    logger.removeHandler(caplog.handler)
