@@ -2,7 +2,7 @@
 
 python -m benchmarks.engine qwen3-8b [more models or files] [--sides ours humming] [--users 1 16]
 
-All engines start at once, each in its own process, and then take turns on the device. They must fit on it together.
+Each engine has its own process. As many as fit on the device start together, and then take turns on it.
 A rival has the file's shapes, and vLLM's dummy weights as int4 in groups of 128 with a bf16 head.
 
 A side such as ours+mtp drafts three tokens a step. Random weights predict nothing, so vLLM is told to accept drafts at
@@ -10,23 +10,23 @@ random, such that a step yields 2.5 tokens on average: the acceptance is set, no
 """
 
 import argparse
-import collections
 import contextlib
 import json
 import multiprocessing
 import os
-import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field
 from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from benchmarks.roofline import Device, Workload
+from benchmarks import stepping
+from benchmarks.roofline import Device, Workload, free_bytes
 from benchmarks.synthetic import MODELS, synthetic_file
 from gguf_core.files import open_model
 from gguf_core.plan import plan_model
@@ -44,8 +44,8 @@ _W4A16 = {
     "config_groups": {"group_0": {"targets": ["Linear"], "weights": _INT4}},
     "ignore": ["lm_head", r"re:.*\.(in_proj_(a|b|ba)|mlp\.gate|shared_expert_gate)$"],
 }
-_PROMPT_TOKENS, _FIRST_TOKENS, _REPEATS = 128, 4, 3
 _GIB = 2**30
+_WORKING_BYTES = 3 * _GIB  # of an engine, beside its weights and its cache
 _MTP, _DRAFTS, _TOKENS_A_STEP = "+mtp", 3, 2.5
 _SPECULATION = {
     "method": "mtp",
@@ -68,22 +68,37 @@ class Result:
     load_seconds: float | None = None
     step_cost: dict[int, float] = field(default_factory=dict)
     """The time of a step with drafts, in plain steps of the same side, by the number of users."""
+    profiles: dict[str, list[stepping.Share]] = field(default_factory=dict)
+    """By the number of users, and for "prefill"."""
 
 
-def timed_tokens(side: str, options: argparse.Namespace) -> int:
-    """With drafts, replies are longer, so that they take about as many steps and chance evens out."""
-    return round(options.tokens * _TOKENS_A_STEP) if side.endswith(_MTP) else options.tokens
+class Engine(NamedTuple):
+    file: Path
+    side: str
+
+    @property
+    def step_tokens(self) -> int:
+        return 1 + _DRAFTS * self.side.endswith(_MTP)
+
+    @property
+    def file_bytes(self) -> int:
+        return sum(part.stat().st_size for part in open_model(self.file).parts)
+
+    def context(self, options: argparse.Namespace) -> int:
+        """The most that a user can reach, with room for the steps taken while the other prompts are read."""
+        return stepping.PROMPT_TOKENS + self.step_tokens * (options.tokens + 4 * stepping.WARM_STEPS)
+
+    def cache_bytes(self, options: argparse.Namespace) -> int:
+        workload = Workload(plan_model(open_model(self.file)))
+        # A hybrid model's page for attention is as large as a third of its state.
+        per_user = (self.step_tokens + 0.5) * workload.state_bytes + self.context(options) * workload.kv_bytes_per_token
+        needed = (max(options.users) + 1) * per_user + 2 * options.prefill * workload.kv_bytes_per_token
+        return max(int(1.1 * needed), 256 << 20)
 
 
-def engine_settings(file: Path, side: str, options: argparse.Namespace, scratch: Path) -> dict[str, Any]:
-    plan = plan_model(open_model(file))
-    workload, most_users = Workload(plan), max(options.users)
-    context = _PROMPT_TOKENS + _FIRST_TOKENS + timed_tokens(side, options)
-    backend, step_tokens = side.removesuffix(_MTP), 1 + _DRAFTS * side.endswith(_MTP)
-    length = max(options.prefill, context) + 256
-    # Half as much again as is needed, since vLLM pads the pages of hybrid models.
-    per_user = 1.5 * (step_tokens * workload.state_bytes + context * workload.kv_bytes_per_token)
-    cache_bytes = (most_users + 2) * per_user + 2 * length * workload.kv_bytes_per_token
+def engine_settings(engine: Engine, options: argparse.Namespace, scratch: Path) -> dict[str, Any]:
+    (file, side), plan = engine, plan_model(open_model(engine.file))
+    backend = side.removesuffix(_MTP)
     source = {"model": str(file)}
     if backend != "ours":
         (scratch / "config.json").write_text(json.dumps(plan.config | {"quantization_config": _W4A16}))
@@ -93,15 +108,15 @@ def engine_settings(file: Path, side: str, options: argparse.Namespace, scratch:
         **_BACKENDS[backend],
         "speculative_config": _SPECULATION if side.endswith(_MTP) else None,
         "skip_tokenizer_init": True,
-        "max_model_len": length,
-        "max_num_seqs": most_users,
+        "max_model_len": max(options.prefill, engine.context(options)) + 256,
+        "max_num_seqs": max(options.users),
         "max_num_batched_tokens": max(options.prefill, 2048),
         "enable_prefix_caching": False,
-        "kv_cache_memory_bytes": max(int(cache_bytes), 256 << 20),
+        "kv_cache_memory_bytes": engine.cache_bytes(options),
         "gpu_memory_utilization": 0.05,  # given the cache's size, this is only the share that must be free at the start
         "gdn_prefill_backend": "triton",
         "compilation_config": {
-            "cudagraph_capture_sizes": sorted({n * k for n in options.users for k in (1, step_tokens)})
+            "cudagraph_capture_sizes": sorted({n * k for n in options.users for k in (1, engine.step_tokens)})
         },
         **options.engine_args,
     }
@@ -137,105 +152,103 @@ def recording_the_load(result: Result) -> Iterator[None]:
 
 
 def time_engine(llm: Any, options: argparse.Namespace, result: Result) -> None:
-    from vllm import SamplingParams
-
-    tokens, drafts = timed_tokens(result.side, options), result.side.endswith(_MTP)
-
-    def seconds(users: int, prompt_tokens: int, new_tokens: int, repeats: int = _REPEATS) -> float:
-        prompts = [
-            {"prompt_token_ids": [(31 * user + 17 * index) % 997 for index in range(prompt_tokens)]}
-            for user in range(users)
-        ]
-        sampling = SamplingParams(temperature=0, max_tokens=new_tokens, ignore_eos=True, detokenize=False)
-        times = []
-        for _ in range(repeats):
-            start = time.perf_counter()
-            llm.generate(prompts, sampling, use_tqdm=False)
-            times.append(time.perf_counter() - start)
-        # Of runs with a random acceptance, the fastest would flatter.
-        return statistics.mean(times) if drafts and new_tokens > _FIRST_TOKENS else min(times)
-
+    tokens_a_step = _TOKENS_A_STEP if result.side.endswith(_MTP) else 1
     for users in options.users:
-        seconds(users, _PROMPT_TOKENS, 8 * _FIRST_TOKENS, repeats=1)  # warms up, also the batches that end a run
-        # The difference between a short and a long reply leaves the prompts' time out.
-        short, long = (seconds(users, _PROMPT_TOKENS, _FIRST_TOKENS + more) for more in (0, tokens))
-        result.decode[users] = users * tokens / (long - short)
+        result.decode[users] = users * tokens_a_step / stepping.step_seconds(llm, users, options.tokens)
     if options.prefill:
-        result.prefill = options.prefill / seconds(1, options.prefill, 1)
-    if options.profile:
-        with printing_the_kernels(f"{result.model}, {result.side}, {options.users[0]} at once, {tokens} tokens"):
-            seconds(options.users[0], 1, tokens, repeats=1)
+        result.prefill = options.prefill / stepping.prefill_seconds(llm, options.prefill)
 
 
-@contextlib.contextmanager
-def printing_the_kernels(title: str) -> Iterator[None]:
-    """The GPU's kernels by name and grid, which tells the head from the other matmuls."""
-    import torch
+def profile_engine(llm: Any, options: argparse.Namespace, result: Result) -> None:
+    def record(column: object, work: Callable[[], None], steps: int) -> None:
+        name = f"{result.model}-{result.side}-{column}"
+        shares = result.profiles[str(column)] = stepping.profile(work, steps, options.profile / f"{name}.json")
+        print(f"A step of {name}: calls, microseconds, idle microseconds before them")
+        for kernel, calls, microseconds, idle in shares[:20]:
+            print(f"{calls:7.1f} {microseconds:9.1f} {idle:8.1f}  {kernel}", flush=True)
 
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
-        yield
-    with tempfile.NamedTemporaryFile(suffix=".json") as trace:
-        profiler.export_chrome_trace(trace.name)
-        events = json.loads(Path(trace.name).read_text())["traceEvents"]
-    times = collections.defaultdict(list)
-    for event in (event for event in events if event.get("cat") == "kernel"):
-        times[f"{event['name']:.70} {event['args'].get('grid')}"].append(event["dur"])
-    print(f"Kernels of {title}: milliseconds in all, calls, microseconds each")
-    for name, calls in sorted(times.items(), key=lambda item: -sum(item[1]))[:30]:
-        print(f"{sum(calls) / 1e3:9.1f} {len(calls):7} {statistics.mean(calls):8.1f}  {name}", flush=True)
+    options.profile.mkdir(parents=True, exist_ok=True)
+    for users in options.users:
+        with stepping.decoding(llm, users) as take:
+            record(users, lambda: take(stepping.PROFILED_STEPS), stepping.PROFILED_STEPS)
+    if options.prefill:
+        record("prefill", lambda: stepping.prefill(llm, options.prefill), 1)
 
 
-def run_engine(file: Path, side: str, options: argparse.Namespace, parent: Connection) -> None:
-    """Start, say so, and time the engine when the parent gives the word."""
+def run_engine(engine: Engine, options: argparse.Namespace, parent: Connection) -> None:
+    """Start, and later time the engine, each when the parent gives the word."""
     os.dup2(2, 1)  # vLLM's log stays out of the table
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # the load must happen here to be recorded
     with parent:  # closing it tells the parent of a failure, even if this process then hangs
         from vllm import LLM
 
-        result = Result(file.stem, side)
-        if side.startswith("ours"):
-            result.file_bytes = sum(part.stat().st_size for part in open_model(file).parts)
+        result = Result(engine.file.stem, engine.side)
+        result.file_bytes = engine.file_bytes if engine.side.startswith("ours") else None
+        parent.recv()
         with tempfile.TemporaryDirectory() as scratch, recording_the_load(result):
-            llm = LLM(**engine_settings(file, side, options, Path(scratch)))
+            llm = LLM(**engine_settings(engine, options, Path(scratch)))
         parent.send("ready")
         parent.recv()
         time_engine(llm, options, result)
+        if options.profile:
+            profile_engine(llm, options, result)
         parent.send(result)
         parent.recv()  # never comes: shutting down now would disturb the next engine's turn
 
 
-def measure(files: list[Path], options: argparse.Namespace) -> Iterator[Result]:
+def waves(sizes: dict[Engine, int], room: int) -> list[list[Engine]]:
+    """Groups of engines that fit into `room` together."""
+    groups: list[list[Engine]] = []
+    for engine in sorted(sizes, key=lambda engine: -sizes[engine]):
+        if group := next((group for group in groups if sum(map(sizes.__getitem__, [*group, engine])) <= room), None):
+            group.append(engine)
+        else:
+            groups.append([engine])
+    return groups
+
+
+def measure(engines: list[Engine], options: argparse.Namespace) -> Iterator[Result]:
     """An engine that fails prints its error, and yields a result without figures."""
-    context = multiprocessing.get_context("spawn")
-    engines = {}
+    context, pipes = multiprocessing.get_context("spawn"), {}
+    processes: dict[Engine, BaseProcess] = {}
+    sizes = {engine: engine.file_bytes + engine.cache_bytes(options) + _WORKING_BYTES for engine in engines}
+
+    def stop(group: list[Engine]) -> None:
+        for engine in group:
+            processes[engine].kill()
+            processes[engine].join()
+
     with contextlib.ExitStack() as stack:
-        for file in files:
-            for side in options.sides:
-                engines[file, side], child_end = context.Pipe()
-                process = context.Process(target=run_engine, args=(file, side, options, child_end))
-                process.start()
-                child_end.close()
-                stack.callback(process.join)
-                stack.callback(process.kill)
-        for pipe in engines.values():
-            with contextlib.suppress(EOFError):
-                pipe.recv()
-        for (file, side), pipe in engines.items():
-            try:
-                pipe.send("go")
-                yield pipe.recv()
-            except (EOFError, ConnectionError):
-                yield Result(file.stem, side)
+        for engine in engines:
+            pipes[engine], child_end = context.Pipe()
+            processes[engine] = context.Process(target=run_engine, args=(engine, options, child_end))
+            processes[engine].start()
+            child_end.close()
+            stack.callback(stop, [engine])
+        for wave in waves(sizes, free_bytes()):
+            for engine in wave:
+                with contextlib.suppress(ConnectionError):
+                    pipes[engine].send("start")
+            for engine in wave:
+                with contextlib.suppress(EOFError, ConnectionError):
+                    pipes[engine].recv()
+            for engine in wave:
+                try:
+                    pipes[engine].send("time")
+                    yield pipes[engine].recv()
+                except (EOFError, ConnectionError):
+                    yield Result(engine.file.stem, engine.side)
+            stop(wave)
 
 
 def roofline(file: Path, device: Device, options: argparse.Namespace) -> Result:
-    workload, context = Workload(plan_model(open_model(file))), _PROMPT_TOKENS + options.tokens // 2
+    workload, context = Workload(plan_model(open_model(file))), stepping.PROMPT_TOKENS + options.tokens // 2
     decode = {users: workload.decode_rate(device, users, context) for users in options.users}
     return Result(file.stem, "roofline", decode, workload.prefill_rate(device))
 
 
-def add_step_cost(result: Result, earlier: list[Result]) -> None:
-    for plain in earlier:
+def add_step_cost(result: Result, results: list[Result]) -> None:
+    for plain in results:
         if (plain.model, plain.side + _MTP) == (result.model, result.side) and result.decode:
             result.step_cost = {n: _TOKENS_A_STEP * rate / result.decode[n] for n, rate in plain.decode.items()}
 
@@ -264,10 +277,10 @@ def _parse_arguments() -> argparse.Namespace:
     sides = [backend + ending for backend in _BACKENDS for ending in ("", _MTP)]
     parser.add_argument("--sides", nargs="+", choices=sides, default=["ours", "humming"])
     parser.add_argument("--users", nargs="+", type=int, default=[1, 4, 16, 64])
-    parser.add_argument("--tokens", type=int, default=128, help="timed tokens in each reply")
+    parser.add_argument("--tokens", type=int, default=128, help="timed steps for each number of users")
     parser.add_argument("--prefill", type=int, default=4096, help="tokens in the timed prompt; 0 for none")
     parser.add_argument("--engine-args", type=json.loads, default={}, help="further arguments of LLM(), as JSON")
-    parser.add_argument("--profile", action="store_true", help="also log where a GPU spends the first column's time")
+    parser.add_argument("--profile", type=Path, help="log where a GPU spends each step, and keep the traces here")
     parser.add_argument("--json", type=Path, help="also write the figures to this file")
     options = parser.parse_args()
     options.users, options.sides = sorted(set(options.users)), sorted(set(options.sides), key=sides.index)
@@ -284,16 +297,17 @@ def main() -> int:
         files = list(pool.map(lambda m: synthetic_file(m) if m in MODELS else Path(m), dict.fromkeys(options.models)))
     crowds = [f"{users} user{'s' * (users > 1)}" for users in options.users]
     titles = ["Model", "Engine", *crowds, "Prefill", "Weights, GiB", "Load's peak, GiB", "Load, s"]
-    print(_row(titles), _row(["---"] * len(titles)), sep="\n", flush=True)
-    results: list[Result] = []
-    for result in measure(files, options):
-        add_step_cost(result, results)
+    results = []
+    for result in measure([Engine(file, side) for file in files for side in options.sides], options):
         results.append(result)
-        print(table_row(result, options), flush=True)
+        print(table_row(result, options), file=sys.stderr, flush=True)
     device = Device.measure()
-    for file in files:
-        results.append(roofline(file, device, options))
-        print(table_row(results[-1], options))
+    results += [roofline(file, device, options) for file in files]
+    results.sort(key=lambda result: (result.model, [*options.sides, "roofline"].index(result.side)))
+    print(_row(titles), _row(["---"] * len(titles)), sep="\n")
+    for result in results:
+        add_step_cost(result, results)
+        print(table_row(result, options))
     print(f"\n{device.name}: {device.bytes_per_second / 1e12:.3g} TB/s, {device.flops / 1e12:.3g} TFLOP/s in bf16")
     if any(side.endswith(_MTP) for side in options.sides):
         print(f"{_MTP}: {_DRAFTS} drafts, with acceptance set to {_TOKENS_A_STEP} tokens a step, not measured")

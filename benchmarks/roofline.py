@@ -42,6 +42,14 @@ class Device:
         )
 
 
+def free_bytes() -> int:
+    """Of the memory that an engine would use."""
+    import psutil
+    import torch
+
+    return torch.cuda.mem_get_info()[0] if torch.cuda.is_available() else psutil.virtual_memory().available
+
+
 class Workload:
     """The bytes and the arithmetic of one file's forward pass."""
 

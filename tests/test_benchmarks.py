@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import synthetic
+from benchmarks import engine, stepping, synthetic
 from benchmarks.roofline import Device, Workload
 from gguf_core.files import open_model
 from gguf_core.plan import plan_model
@@ -43,13 +43,28 @@ def test_one_user_is_bound_by_reading_all_but_the_embedding(tmp_path):
     assert Workload(plan_model(model)).decode_rate(device, users=1, context=0) == pytest.approx(100)
 
 
+def test_overlapping_kernels_and_gaps_add_up_to_the_step():
+    spans = [("norm", 0, 2), ("matmul", 1, 10), ("side", 3, 4), ("norm", 14, 2), ("matmul", 15, 10)]
+    events = [{"cat": "kernel", "name": name, "ts": start, "dur": length, "args": {}} for name, start, length in spans]
+    shares = stepping.shares([{"cat": "cuda_runtime", "ts": -5, "dur": 50}, *events[::-1]], steps=2)
+    assert shares == [("matmul", 1, 9, 0), ("norm", 1, 2, 1.5), ("side", 0.5, 0, 0)]
+
+
+def test_engines_start_in_groups_that_fit():
+    assert engine.waves({"a": 30, "b": 50, "c": 25, "d": 90, "e": 20}, room=80) == [["d"], ["b", "a"], ["c", "e"]]
+
+
+def engine_benchmark(name, folder, options):
+    """The table that it prints, and its results."""
+    command = [sys.executable, "-m", "benchmarks.engine", shrunken(name, folder), *options.split()]
+    command += ["--tokens", "32", "--engine-args", '{"enforce_eager": true}', "--json", folder / "figures.json"]
+    table = subprocess.check_output(command, cwd=Path(__file__).parents[1], text=True)
+    return table, json.loads((folder / "figures.json").read_text())["results"]
+
+
 @pytest.mark.slow
 def test_the_engine_benchmark_prints_ours_beside_the_roofline(tmp_path):
-    options = ["--sides", "ours", "--users", "1", "2", "--tokens", "32", "--prefill", "256"]
-    options += ["--engine-args", '{"enforce_eager": true}', "--json", tmp_path / "figures.json"]
-    command = [sys.executable, "-m", "benchmarks.engine", shrunken("qwen3-8b", tmp_path), *options]
-    table = subprocess.check_output(command, cwd=Path(__file__).parents[1], text=True)
-    results = json.loads((tmp_path / "figures.json").read_text())["results"]
+    table, results = engine_benchmark("qwen3-8b", tmp_path, "--sides ours --users 1 2 --prefill 256")
     assert [result["side"] for result in results] == ["ours", "roofline"]
     for result in results:
         assert min(result["decode"]["1"], result["decode"]["2"], result["prefill"]) > 0
@@ -59,11 +74,7 @@ def test_the_engine_benchmark_prints_ours_beside_the_roofline(tmp_path):
 @pytest.mark.slow
 @pytest.mark.gpu
 def test_the_engine_benchmark_prints_the_cost_of_a_step_with_drafts(tmp_path):
-    options = ["--sides", "ours+mtp", "ours", "--users", "2", "--tokens", "32", "--prefill", "0"]
-    options += ["--engine-args", '{"enforce_eager": true}', "--json", tmp_path / "figures.json"]
-    command = [sys.executable, "-m", "benchmarks.engine", shrunken("qwen35-35b-a3b", tmp_path), *options]
-    table = subprocess.check_output(command, cwd=Path(__file__).parents[1], text=True)
-    plain, drafting, _ = json.loads((tmp_path / "figures.json").read_text())["results"]
+    table, (plain, drafting, _) = engine_benchmark("qwen35-35b-a3b", tmp_path, "--sides ours+mtp ours --users 2")
     cost = 2.5 * plain["decode"]["2"] / drafting["decode"]["2"]
     assert f"| ours+mtp | {drafting['decode']['2']:,.0f} (a step: {cost:.2f}x) |" in table
     assert "not measured" in table
