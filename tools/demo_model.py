@@ -1,4 +1,4 @@
-"""SmolLM2-135M-Instruct, from its publisher, through llama.cpp's own tools. As a script, prints the file's path."""
+"""Small real models, from their publisher, through llama.cpp's own tools. As a script, prints the demo's path."""
 
 import hashlib
 import shutil
@@ -7,32 +7,57 @@ from pathlib import Path
 from tools import llama_cpp
 from tools.cache import cached
 
-_NAME = "SmolLM2-135M-Instruct"
-_WEIGHTS_SHA256 = "5af571cbf074e6d21a03528d2330792e532ca608f24ac70a143f6b369968ab8c"
+_SMOLLM2, _SMOLVLM = "SmolLM2-135M-Instruct", "SmolVLM-256M-Instruct"
+_WEIGHTS_SHA256 = {
+    _SMOLLM2: "5af571cbf074e6d21a03528d2330792e532ca608f24ac70a143f6b369968ab8c",
+    _SMOLVLM: "74dea5904032e5ae99a2e0eef5179e6ac0f1dedc3ab0c7c2a5d4d387c843203e",
+}
 
 
 def smollm2_checkpoint() -> Path:
-    return cached(f"real/{_NAME}", _download)
+    return _checkpoint(_SMOLLM2)
+
+
+def smolvlm_checkpoint() -> Path:
+    return _checkpoint(_SMOLVLM)
 
 
 def smollm2(kind: str = "Q4_K_M") -> Path:
     """The model in a float type of the converter, or in any type of `llama-quantize`."""
-    path = f"real/{_NAME}-{kind}.gguf"
+    path = f"real/{_SMOLLM2}-{kind}.gguf"
     if kind in llama_cpp.FLOAT_KINDS:
         return cached(path, lambda file: llama_cpp.convert(smollm2_checkpoint(), file, "--outtype", kind.lower()))
     return cached(path, lambda file: llama_cpp.quantize(smollm2("BF16"), file, kind))
 
 
+def smolvlm(kind: str = "Q8_0") -> Path:
+    """The model, with its projector in Q8_0 beside it. Only other types need `llama-quantize` to be built."""
+
+    def convert(file: Path, *flags: str) -> None:
+        llama_cpp.convert(smolvlm_checkpoint(), file, "--outtype", "q8_0", *flags)
+
+    folder = f"real/{_SMOLVLM}-GGUF"
+    cached(f"{folder}/mmproj-{_SMOLVLM}-Q8_0.gguf", lambda file: convert(file, "--mmproj"))
+    path = f"{folder}/{_SMOLVLM}-{kind}.gguf"
+    if kind == "Q8_0":
+        return cached(path, convert)
+    return cached(path, lambda file: llama_cpp.quantize(smolvlm(), file, kind, "--allow-requantize"))
+
+
+def _checkpoint(name: str) -> Path:
+    return cached(f"real/{name}", _download)
+
+
 def _download(folder: Path) -> None:
     from huggingface_hub import snapshot_download
 
-    wanted = ["*.json", "*.txt", "model.safetensors"]
-    snapshot_download(f"HuggingFaceTB/{_NAME}", local_dir=folder, allow_patterns=wanted, ignore_patterns="*/*")
+    name, wanted = folder.name, ["*.json", "*.txt", "model.safetensors"]
+    snapshot_download(f"HuggingFaceTB/{name}", local_dir=folder, allow_patterns=wanted, ignore_patterns="*/*")
     shutil.rmtree(folder / ".cache")
     with (folder / "model.safetensors").open("rb") as weights:
-        if (found := hashlib.file_digest(weights, "sha256").hexdigest()) != _WEIGHTS_SHA256:
-            raise RuntimeError(f"The weights of {_NAME} have the SHA-256 {found}, not {_WEIGHTS_SHA256}")
+        if (found := hashlib.file_digest(weights, "sha256").hexdigest()) != _WEIGHTS_SHA256[name]:
+            raise RuntimeError(f"The weights of {name} have the SHA-256 {found}, not {_WEIGHTS_SHA256[name]}")
 
 
 if __name__ == "__main__":
-    print(smollm2())
+    print(smolvlm())

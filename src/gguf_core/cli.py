@@ -7,10 +7,13 @@ import math
 import os
 import sys
 from collections.abc import Sequence
+from importlib import metadata
 from pathlib import Path
 
 from gguf_core.errors import GGUFError
+from gguf_core.extensions import Request, choose_additions
 from gguf_core.inspection import as_text, inspect
+from gguf_core.projector import choose_projector
 from gguf_core.references import HubOptions, find_model, is_gguf_reference
 from gguf_core.snapshot import audit, build_snapshot
 
@@ -20,6 +23,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     logging.basicConfig(format="%(message)s")
     logging.getLogger("vllm.gguf_core").setLevel(logging.INFO)
+    _register_extensions()
     try:
         print(options.run(options, HubOptions(options.revision, options.hf_token, options.download_dir)))
     except GGUFError as error:
@@ -44,7 +48,18 @@ def _prepare(options: argparse.Namespace, hub: HubOptions) -> str:
     source = find_model(options.reference, hub)
     if not source.is_local:
         audit(source.model)
-    return str(build_snapshot(source.download(projector=True, sidecar=True), cache_root()))
+    projector = choose_projector(source)
+    model = source.download(projector, sidecar=True)
+    additions = choose_additions(model, Request(projector=projector.download() if projector else None))
+    return str(build_snapshot(model, cache_root(), additions=additions))
+
+
+def _register_extensions() -> None:
+    """As vLLM would, but only our own, since other plugins import it."""
+    allowed = os.environ.get("VLLM_PLUGINS")
+    for entry in metadata.distribution("vllm-gguf-suite").entry_points.select(group="vllm.general_plugins"):
+        if entry.name != __package__ and (allowed is None or entry.name in allowed.split(",")):
+            entry.load()()
 
 
 def cache_root() -> Path:

@@ -1,4 +1,5 @@
-"""The interface for packages that add weights to a model, such as a drafter. They import nothing else of core.
+"""The interface for packages that add weights to a model, such as a drafter or a vision tower.
+They import nothing else of core.
 
 A package calls `register` from its own `vllm.general_plugins` entry point, which vLLM runs in each of its processes.
 """
@@ -6,21 +7,23 @@ A package calls `register` from its own `vllm.general_plugins` entry point, whic
 import abc
 import functools
 import pkgutil
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from gguf_core.decoder import layer_count, linear
 from gguf_core.errors import GGUFError, refusal
 from gguf_core.families import find_family
 from gguf_core.files import ModelFiles, read_floats
-from gguf_core.hyperparameters import Hyperparameters
+from gguf_core.hyperparameters import CONVERT_AGAIN, Hyperparameters
 from gguf_core.plan import Weight, plan_weights
 from gguf_core.references import Role, Source
-from gguf_core.references.roles import role_of
-from gguf_core.table import Config, Entry, Tensor, Unused
+from gguf_core.references.roles import projector_type, role_of
+from gguf_core.table import Config, Entry, Tensor, Transform, Unused
 from gguf_core.transforms import minus_one
 
 __all__ = [
+    "CONVERT_AGAIN",
     "Addition",
     "Config",
     "Entry",
@@ -32,13 +35,17 @@ __all__ = [
     "Role",
     "Source",
     "Tensor",
+    "Transform",
     "Unused",
     "Weight",
     "choose_additions",
     "find_family",
     "installed",
+    "layer_count",
+    "linear",
     "minus_one",
     "plan_weights",
+    "projector_type",
     "read_floats",
     "refusal",
     "register",
@@ -55,25 +62,41 @@ class Request:
     """Also None where vLLM is to infer it from the draft model."""
     draft_files: ModelFiles | None = None
     """The GGUF that the speculative config names as its model."""
+    projector: ModelFiles | None = None
+    """The mmproj that was named or found, and that fits the model."""
 
 
 class Extension(abc.ABC):
-    """Only `weights` is called in the workers. Nothing here may import torch or vLLM."""
+    """Only `weights` and `text_module` are called in the workers. Nothing here may import torch or vLLM."""
 
     draft_method: str | None = None
     """Set if the weights are the drafter of this speculative method. It borrows the model's embedding and head."""
+    projector_types: Collection[str] = ()
+    """The types of mmproj that it reads."""
 
     @abc.abstractmethod
     def choose(self, model: ModelFiles, request: Request) -> ModelFiles | None:
         """The files to use at this start, perhaps the model's own, or None. Raises `GGUFError` to stop the start."""
 
     @abc.abstractmethod
-    def configure(self, config: Config, files: ModelFiles) -> Config:
+    def configure(self, config: Config, model: ModelFiles, files: ModelFiles) -> Config:
         """The config to serve, given the one that would be served without the chosen files."""
 
     @abc.abstractmethod
     def weights(self, model: ModelFiles, files: ModelFiles) -> Mapping[str, Weight]:
         """Audit the chosen files, and return their weights by checkpoint name."""
+
+    def misfit(self, model: ModelFiles, projector: ModelFiles) -> str | None:
+        """Why a projector of one of its types and of the right width is not this model's, if it is not."""
+        return None
+
+    def text_module(self, files: ModelFiles) -> str:
+        """Where the checkpoint with the chosen files has what a text model's calls `model`."""
+        return "model"
+
+    def settings(self, model: ModelFiles, files: ModelFiles) -> Mapping[str, Config]:
+        """Further JSON files of the snapshot, by name. Keys are added to one that is already there."""
+        return {}
 
 
 class Addition(NamedTuple):

@@ -13,9 +13,9 @@ CONVERT_AGAIN = "Convert the model again with llama.cpp, or use another file"
 class Hyperparameters:
     """Each getter refuses a value of the wrong kind, and a missing one that has no default."""
 
-    def __init__(self, header: Header) -> None:
+    def __init__(self, header: Header, prefix: str | None = None) -> None:
         self.header = header
-        self._prefix = f"{header.metadata['general.architecture']}."
+        self._prefix = f"{prefix or header.metadata['general.architecture']}."
 
     def __contains__(self, key: str) -> bool:
         return self._prefix + key in self.header.metadata

@@ -7,8 +7,9 @@ from typing import Any
 
 from gguf_core.families import find_family
 from gguf_core.files import ModelFiles
-from gguf_core.memory import GIB, fitting_context
+from gguf_core.memory import GIB, dense_bytes, fitting_context
 from gguf_core.plan import plan_model
+from gguf_core.projector import choose_projector
 from gguf_core.references import Source
 from gguf_core.references.roles import mtp_file
 from gguf_core.tokenizer import chat_templates, check_tokenizer, stop_token_ids
@@ -26,21 +27,22 @@ def inspect(source: Source, arguments: list[str], gpu_gib: float | None = None) 
         bytes_by_type[tensor.type.name] += tensor.nbytes
     tokens, templates = model.metadata["tokenizer.ggml.tokens"], chat_templates(model)
     flags = family.parser_flags("".join(templates.values())).split()
-    projectors, sidecars = source.projectors(), source.sidecars()
+    projector, sidecars = choose_projector(source), source.sidecars()
     report = {
         "files": [str(part) for part in model.parts],
         "architecture": family.architecture,
         "context_length": plan.config["max_position_embeddings"],
         "bytes_by_type": dict(bytes_by_type.most_common()),
         "mtp": mtp_file(model) or _only(sidecars),
-        "mmproj": _only(projectors),
-        "undecided": [str(file.path) for files in (sidecars, projectors) if len(files) > 1 for file in files],
+        "mmproj": str(projector.model.path) if projector else None,
+        "undecided": [str(file.path) for file in sidecars if len(sidecars) > 1],
         "stop_tokens": [{"id": index, "text": tokens[index]} for index in stop_token_ids(model)],
         "chat_template": bool(templates),
         "command": shlex.join(["vllm", "serve", *arguments, *flags]),
     }
     if gpu_gib is not None:
-        report["context_that_fits"] = fitting_context(plan, family.state_bytes(plan.config), gpu_gib * GIB)
+        tower_bytes = dense_bytes(projector.model) if projector else 0
+        report["context_that_fits"] = fitting_context(plan, family.state_bytes(plan.config), gpu_gib * GIB, tower_bytes)
     return report
 
 

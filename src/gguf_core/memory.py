@@ -1,7 +1,9 @@
 """An estimate, from the header alone, of what fits on a card."""
 
 import bisect
+import math
 
+from gguf_core.header import Header
 from gguf_core.plan import Plan
 from gguf_core.table import Config
 
@@ -12,12 +14,17 @@ _BATCHED_TOKENS = 2048  # a sliding layer holds one step's tokens beside its win
 _KEY_AND_VALUE_BYTES = 4
 
 
-def fitting_context(plan: Plan, state_bytes: int, card_bytes: float) -> int:
+def fitting_context(plan: Plan, state_bytes: int, card_bytes: float, tower_bytes: int = 0) -> int:
     """The longest single sequence that has room beside the weights, up to the model's own limit."""
     weight_bytes = sum({weight.source.name: weight.source.nbytes for weight in plan.weights.values()}.values())
-    room = card_bytes * _UTILIZATION - WORKING_MEMORY - weight_bytes - state_bytes
+    room = card_bytes * _UTILIZATION - WORKING_MEMORY - weight_bytes - tower_bytes - state_bytes
     lengths = range(1, min(plan.config["max_position_embeddings"], 1 << 32) + 1)
     return bisect.bisect_right(lengths, room, key=lambda tokens: cache_bytes(plan.config, tokens))
+
+
+def dense_bytes(files: Header) -> int:
+    """The tensors in 16 bits, which is how a projector is held."""
+    return sum(2 * math.prod(tensor.shape) for tensor in files.tensors.values())
 
 
 def cache_bytes(config: Config, tokens: int) -> int:

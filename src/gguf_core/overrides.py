@@ -18,7 +18,7 @@ class Overrides:
     """The `text_config` of --hf-overrides. vLLM applies the other keys itself."""
 
     def apply(self, own: Config) -> Config:
-        """The config to serve, given the file's own. Published configs wrap a text model that we serve alone."""
+        """The config to serve, given the file's own. Published configs wrap the text model that the file holds."""
         config = self.config or own
         if "text_config" in config:
             config = {"dtype": own["dtype"]} | config["text_config"]
@@ -29,6 +29,11 @@ class Overrides:
                 config[name] = {key: value for key, value in rope.items() if key not in _MULTIMODAL_ROPE_KEYS}
         # Only the file knows whether it has a head of its own.
         return config | {"tie_word_embeddings": own["tie_word_embeddings"]}
+
+    def apply_to_tower(self, config: Config) -> Config:
+        """The user's `vision_config` counts where a projector has brought one."""
+        tower = (self.config or {}).get("vision_config")
+        return _merged(config, {"vision_config": tower}) if tower and "vision_config" in config else config
 
 
 def _merged(config: Config, changes: Config) -> Config:

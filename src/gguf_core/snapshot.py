@@ -16,7 +16,7 @@ from gguf_core.extensions import Addition, installed
 from gguf_core.files import ModelFiles, open_model
 from gguf_core.header import Header
 from gguf_core.overrides import Overrides
-from gguf_core.plan import Plan, plan_model
+from gguf_core.plan import Plan, Weight, plan_model
 from gguf_core.table import Config
 from gguf_core.tokenizer import check_tokenizer, stop_token_ids, write_tokenizer
 
@@ -50,7 +50,8 @@ def build_snapshot(
     overrides, additions = overrides or Overrides(), additions or {}
     config = overrides.apply(_plan_with(model, additions.values()).config)
     for extension, files in additions.values():
-        config = extension.configure(config, files)
+        config = extension.configure(config, model, files)
+    config = overrides.apply_to_tower(config)
     added = {name: _identify(files) for name, (_, files) in additions.items()}
     config |= {"quantization_config": {"quant_method": FORMAT_NAME, **_identify(model), "additions": added}}
     # vLLM keys its compiled graphs by this folder's name, so the name covers all that shapes them.
@@ -73,6 +74,9 @@ def build_snapshot(
             _write_json(draft / RECIPE_FILE, {"source": config["quantization_config"], **recipe})
             if with_tokenizer:
                 write_tokenizer(model, draft)
+            for extension, files in additions.values():
+                for name, settings in extension.settings(model, files).items():
+                    _update_json(draft / name, settings)
             draft.rename(folder)
     except OSError as error:
         if not folder.is_dir():  # else a concurrent start wrote the same snapshot first
@@ -106,8 +110,18 @@ def _plan_with(model: ModelFiles, additions: Iterable[Addition]) -> Plan:
     plan = plan_model(model)
     weights, draft_weights = dict(plan.weights), dict(plan.draft_weights)
     for extension, files in additions:
+        weights = {name: _nested(weight, extension.text_module(files)) for name, weight in weights.items()}
         (draft_weights if extension.draft_method else weights).update(extension.weights(model, files))
     return Plan(plan.config, weights, draft_weights)
+
+
+def _nested(weight: Weight, module: str) -> Weight:
+    """The weight under the name that vLLM's multimodal model loads it by. The plan keeps it under its old key."""
+    top, _, below = weight.entry.checkpoint.partition(".")
+    if top != "model" or module == "model":
+        return weight
+    entry = dataclasses.replace(weight.entry, checkpoint=f"{module}.{below}")
+    return dataclasses.replace(weight, entry=entry)
 
 
 def _identify(files: ModelFiles) -> Config:
@@ -138,6 +152,10 @@ def _generation_config(header: Header, user_config: Config) -> Config:
 
 def _write_json(path: Path, content: Config) -> None:
     path.write_text(json.dumps(content, indent=2) + "\n")
+
+
+def _update_json(path: Path, content: Config) -> None:
+    _write_json(path, (json.loads(path.read_text()) if path.exists() else {}) | content)
 
 
 @functools.cache

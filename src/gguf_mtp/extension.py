@@ -47,7 +47,7 @@ class MTP(Extension):
         logger.info("Drafting with the MTP layer in %s", files.path)
         return files
 
-    def configure(self, config: Config, files: ModelFiles) -> Config:
+    def configure(self, config: Config, model: ModelFiles, files: ModelFiles) -> Config:
         return config | {DRAFTERS[architecture(files)].count_key: len(declared_blocks(files))}
 
     def weights(self, model: ModelFiles, files: ModelFiles) -> dict[str, Weight]:

@@ -3,7 +3,7 @@
 from tests.support.contents import Contents, Tensor, ggml_dequantize
 from tests.support.models import FAMILIES, checkpoint, dense_twin, mixed_file, model_file
 from tests.support.outside import triton_folder, vocab_file
-from tools.demo_model import smollm2, smollm2_checkpoint
+from tools.demo_model import smollm2, smollm2_checkpoint, smolvlm
 from tools.llama_cpp import libggml_base
 from tools.llama_cpp import source as llama_cpp_source
 
@@ -20,6 +20,7 @@ __all__ = [
     "model_file",
     "smollm2",
     "smollm2_checkpoint",
+    "smolvlm",
     "triton_folder",
     "vocab_file",
 ]

@@ -1,6 +1,7 @@
 """Turn engine arguments that name a GGUF file into arguments that name its snapshot."""
 
 import dataclasses
+import os
 from pathlib import Path
 
 from vllm import envs
@@ -16,9 +17,11 @@ from gguf_core.errors import refusal
 from gguf_core.extensions import choose_additions
 from gguf_core.families import find_family
 from gguf_core.files import ModelFiles
+from gguf_core.memory import dense_bytes
 from gguf_core.overrides import Overrides
 from gguf_core.plan import plan_model
-from gguf_core.references import TOKENIZER_FILES, find_model, is_gguf_reference
+from gguf_core.projector import OPTION, choose_projector
+from gguf_core.references import TOKENIZER_FILES, Role, Source, find_model, is_gguf_reference
 from gguf_core.references.syntax import Reference
 from gguf_core.snapshot import FORMAT_NAME, audit, build_snapshot
 from gguf_core.tokenizer import chat_templates
@@ -29,7 +32,7 @@ logger = init_logger(f"vllm.{__name__}")  # vLLM prints only its own loggers
 def point_at_snapshot(args: EngineArgs) -> None:
     configure_logging_if_needed(args.create_logging_config())
     _check_flags(args)
-    model, cache_root = fetch_model(args), Path(envs.VLLM_CACHE_ROOT)
+    (model, projector), cache_root = fetch_model(args), Path(envs.VLLM_CACHE_ROOT)
     _mention_neighbours(args, model.path.parent)
     tokenizer_hub = dataclasses.replace(hub_options(args), revision=args.tokenizer_revision or args.revision)
     if args.tokenizer and is_gguf_reference(args.tokenizer, tokenizer_hub, unless=TOKENIZER_FILES):
@@ -37,13 +40,14 @@ def point_at_snapshot(args: EngineArgs) -> None:
         is_own = tokenizer_model.digest == model.digest
         args.tokenizer = None if is_own else str(build_snapshot(tokenizer_model, cache_root))
     with_tokenizer = not (args.tokenizer or args.skip_tokenizer_init)
-    request = read_request(args)
+    request = dataclasses.replace(read_request(args), projector=projector)
     additions = choose_additions(model, request)
     drafters = point_at_drafter(args, model, request, additions, cache_root)
     folder = build_snapshot(model, cache_root, _take_overrides(args), with_tokenizer, additions)
     logger.info("Serving %s from the snapshot %s", model.path, folder)
     _mention_chat(args, model)
     weight_bytes = sum(tensor.nbytes for files in (model, *drafters) for tensor in files.tensors.values())
+    weight_bytes += dense_bytes(projector) if projector else 0
     if state_bytes := find_family(model).state_bytes(plan_model(model).config):
         protect_recurrent_state(args, model)
     fit_limits(args, weight_bytes, state_bytes)
@@ -55,20 +59,41 @@ def point_at_snapshot(args: EngineArgs) -> None:
         args.load_format = FORMAT_NAME
 
 
-def fetch_model(args: EngineArgs) -> ModelFiles:
+def fetch_model(args: EngineArgs) -> tuple[ModelFiles, ModelFiles | None]:
+    """The model and its projector, on this machine."""
     source = find_model(args.model, hub_options(args))
     if not source.is_local:  # a refusal should not cost a download
         audit(source.model, with_tokenizer=not (args.tokenizer or args.skip_tokenizer_init))
     speculation = {"method": args.spec_method, "model": args.spec_model} | (args.speculative_config or {})
     wants_sidecar = str(speculation["method"]).endswith("mtp") and not speculation["model"]
-    model = source.download(projector=not args.language_model_only, sidecar=wants_sidecar)
+    projector = _take_projector(args, source)
+    model = source.download(projector, sidecar=wants_sidecar)
     if repo := Reference.parse(args.model).repo:
         # vLLM would look for this revision in the repositories of --tokenizer and --hf-config-path too.
         if args.tokenizer and Reference.parse(args.tokenizer).repo == repo:
             args.tokenizer_revision = args.tokenizer_revision or args.revision
         if args.hf_config_path != repo:
             args.revision = None
-    return model
+    return model, projector.download() if projector else None
+
+
+def _take_projector(args: EngineArgs, source: Source) -> Source | None:
+    """Also removes the projector's name from `args`, since vLLM's own loaders refuse it."""
+    args.model_loader_extra_config = options = dict(args.model_loader_extra_config or {})
+    reference = options.pop(OPTION, None)
+    if options:
+        logger.warning("Ignoring %s in --model-loader-extra-config, which takes only %r", list(options), OPTION)
+    if args.language_model_only or args.skip_tokenizer_init:  # a processor needs the tokenizer
+        return None
+    if reference is None:
+        return choose_projector(source)
+    if not (reference and isinstance(reference, str | os.PathLike)):
+        cause = f"{OPTION!r} in --model-loader-extra-config is {reference!r:.60}, not the name of a file"
+        raise refusal(args.model, cause, "Name the projector, or add --language-model-only to do without")
+    hub = hub_options(args)
+    if Reference.parse(reference).repo != Reference.parse(args.model).repo:
+        hub = dataclasses.replace(hub, revision=None)
+    return choose_projector(source, find_model(reference, hub, Role.PROJECTOR))
 
 
 def _check_flags(args: EngineArgs) -> None:

@@ -1,4 +1,4 @@
-"""Qwen2 and Qwen2.5."""
+"""Qwen2 and Qwen2.5, and the text half of their VL models. For text, the three axes of positions of those are equal."""
 
 from collections.abc import Iterator
 
@@ -27,4 +27,4 @@ def build_table(config: Config) -> Iterator[Entry]:
     return decoder.decoder(config, layer)
 
 
-FAMILIES = [Family("qwen2", build_config, build_table, QWEN_PARSERS)]
+FAMILIES = [Family(name, build_config, build_table, QWEN_PARSERS) for name in ("qwen2", "qwen2vl")]

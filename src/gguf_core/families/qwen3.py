@@ -40,4 +40,7 @@ def build_table(config: Config) -> Iterator[Entry]:
 FAMILIES = [
     Family("qwen3", dense_config, build_table, QWEN_PARSERS),
     Family("qwen3moe", moe_config, build_table, QWEN_PARSERS),
+    # Without images, the three axes of positions are equal, and nothing is added to the first layers.
+    Family("qwen3vl", dense_config, build_table, QWEN_PARSERS),
+    Family("qwen3vlmoe", moe_config, build_table, QWEN_PARSERS),
 ]

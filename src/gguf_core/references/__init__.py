@@ -31,19 +31,20 @@ class Source:
     def is_local(self) -> bool:
         return self.store is LOCAL
 
-    def projectors(self) -> list[ModelFiles]:
-        """The model's projector; several if nothing decides between them."""
-        return find_projectors(self.store, self.model)
+    def projectors(self, fits: Callable[[ModelFiles], bool]) -> list[ModelFiles]:
+        """The model's projector, among those that `fits` accepts; several if nothing decides between them."""
+        return find_projectors(self.store, self.model, fits)
 
     def sidecars(self, fits: Callable[[ModelFiles], bool] | None = None) -> list[ModelFiles]:
         """Likewise its MTP sidecar, unless it has an MTP layer of its own. `fits` replaces the check of its outline."""
         return [] if mtp_file(self.model) else find_sidecars(self.store, self.model, fits)
 
-    def download(self, projector: bool = False, sidecar: bool = False) -> ModelFiles:
+    def download(self, projector: "Source | None" = None, sidecar: bool = False) -> ModelFiles:
         """The model on this machine. Its companions land where they lie in the repository."""
         if self.is_local:
             return self.model
-        wanted = [self.model, *(self.projectors() if projector else ()), *(self.sidecars() if sidecar else ())]
+        projectors = [projector.model] if projector and projector.store is self.store else []
+        wanted = [self.model, *projectors, *(self.sidecars() if sidecar else ())]
         return open_model(self.store.download([part for files in wanted for part in files.parts])[0])
 
 

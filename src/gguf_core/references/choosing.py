@@ -100,7 +100,7 @@ class Reader:
 
     def open_nearest(self, quants: list[Name]) -> list[tuple[Name, ModelFiles]]:
         """The sound file that is nearest to the default quantization, or all of them if several are as near."""
-        by_distance = defaultdict(list)
+        by_distance, target = defaultdict(list), "F32" if self.role == Role.PROJECTOR else DEFAULT_QUANT
         for name in quants:
-            by_distance[distance(name.quant, DEFAULT_QUANT)].append(name)
+            by_distance[distance(name.quant, target)].append(name)
         return next(filter(None, (self.open_all(by_distance[key]) for key in sorted(by_distance))), [])

@@ -12,54 +12,58 @@ from gguf_core.references.roles import Role
 
 logger = logging.getLogger(f"vllm.{__name__}")
 
-
-def find_projectors(store: Store, model: ModelFiles) -> list[ModelFiles]:
-    """The best precision of the projector that fits, or of each of several that their names do not decide between."""
-
-    def fits(projector: Header) -> bool:
-        return bool(projector.metadata.get("clip.vision.projection_dim") == _width(model))
-
-    return _best(store, model, Role.PROJECTOR, "mmproj", fits, lambda name: (-precision(name.quant),))
+Fits = Callable[[ModelFiles], bool]
+_HINTS = {Role.PROJECTOR: "mmproj", Role.SIDECAR: "mtp"}
 
 
-def find_sidecars(
-    store: Store, model: ModelFiles, fits: Callable[[ModelFiles], bool] | None = None
-) -> list[ModelFiles]:
-    """Likewise, in the quantization that is nearest to the model's."""
+def find_projectors(store: Store, model: ModelFiles, fits: Fits) -> list[ModelFiles]:
+    """The best precision of the projector that fits, or of each of several that their names do not decide between.
+
+    Raises the error of a damaged one that is plainly the model's, unless a sound one is as plainly.
+    """
+    return _best(store, model, Role.PROJECTOR, fits, lambda name: (-precision(name.quant),))
+
+
+def find_sidecars(store: Store, model: ModelFiles, fits: Fits | None = None) -> list[ModelFiles]:
+    """Likewise, in the quantization that is nearest to the model's. Damaged ones are passed over."""
     quant = Name.of(model.path, model.path.parent).quant
 
     def has_its_outline(sidecar: Header) -> bool:
         return _outline(sidecar) == _outline(model)
 
-    return _best(store, model, Role.SIDECAR, "mtp", fits or has_its_outline, lambda name: distance(name.quant, quant))
+    return _best(store, model, Role.SIDECAR, fits or has_its_outline, lambda name: distance(name.quant, quant))
 
 
 def _best(
-    store: Store,
-    model: ModelFiles,
-    role: Role,
-    hint: str,
-    fits: Callable[[ModelFiles], bool],
-    order: Callable[[Name], tuple[float, ...]],
+    store: Store, model: ModelFiles, role: Role, fits: Fits, order: Callable[[Name], tuple[float, ...]]
 ) -> list[ModelFiles]:
-    """Only files with `hint` in their own or their folder's name are read, since a header takes megabytes."""
-    own_words, reader = Name.of(model.path, model.path.parent).words, Reader(store, role)
-    ranked = []
+    """Only files with the role's hint in their own or their folder's name are read, since a header takes megabytes."""
+    own_words, hint = Name.of(model.path, model.path.parent).words, _HINTS[role]
+    ranked, damaged = [], []
     for steps, folder in enumerate(_folders_near(store, model.path.parent, hint)):
         paths = (path for path in gguf_files(store, folder, 0) if path not in model.parts)
-        names = (Name.of(path, folder) for path in paths if hint in path.name.lower() or folder.name.lower() == hint)
-        for name, companion in reader.open_all(names):
-            if fits(companion):
-                rank = (bool(name.words - own_words), -len(name.words & own_words), steps)
-                ranked.append((rank, name, companion))
-    for error in reader.damage:
-        logger.warning("Passing over %s", error)
+        for name in (Name.of(p, folder) for p in paths if hint in p.name.lower() or folder.name.lower() == hint):
+            rank, reader = (bool(name.words - own_words), -len(name.words & own_words), steps), Reader(store, role)
+            ranked += [(rank, name, companion) for _, companion in reader.open_all([name]) if fits(companion)]
+            damaged += [(rank, name, error) for error in reader.damage]
     first = min((rank for rank, _, _ in ranked), default=None)
+    for rank, name, error in damaged:
+        if role == Role.PROJECTOR and (first is None or rank < first) and _plainly_belongs(store, name, own_words):
+            raise error
+        logger.warning("Passing over %s", error)
     best: dict[frozenset[str], ModelFiles] = {}
     for rank, name, companion in sorted(ranked, key=lambda entry: order(entry[1])):
         if rank == first:
             best.setdefault(name.words, companion)
     return list(best.values())
+
+
+def _plainly_belongs(store: Store, name: Name, own_words: frozenset[str]) -> bool:
+    """Whether it is named after the model, or after none and no other model is near."""
+    if name.words:
+        return name.words <= own_words
+    neighbours = (Name.of(path, path.parent) for path in gguf_files(store, name.path.parent, 1))
+    return all(neighbour.words <= own_words for neighbour in neighbours)
 
 
 def _folders_near(store: Store, home: Path, hint: str) -> Iterator[Path]:
@@ -68,10 +72,10 @@ def _folders_near(store: Store, home: Path, hint: str) -> Iterator[Path]:
         yield from (below for below in store.list_folder(folder)[1] if below.name.lower() == hint and below != home)
 
 
-def _width(header: Header) -> object:
+def model_width(header: Header) -> object:
     return header.metadata.get(f"{header.metadata.get('general.architecture')}.embedding_length")
 
 
 def _outline(header: Header) -> tuple[object, ...]:
     embedding = header.tensors.get("token_embd.weight")
-    return header.metadata.get("general.architecture"), _width(header), embedding and embedding.shape
+    return header.metadata.get("general.architecture"), model_width(header), embedding and embedding.shape

@@ -51,3 +51,8 @@ def require_role(header: Header, wanted: Role) -> None:
 def mtp_file(header: Header) -> str | None:
     """The part that holds an MTP layer. Tensors decide, since a file may declare a layer that it lacks."""
     return next((str(tensor.path) for name, tensor in header.tensors.items() if ".nextn." in name), None)
+
+
+def projector_type(header: Header) -> str:
+    """The family of an mmproj's vision tower. A file that also holds an audio tower has a key for each."""
+    return str(header.metadata.get("clip.vision.projector_type") or header.metadata.get("clip.projector_type"))

@@ -1,0 +1,7 @@
+"""The entry point that vLLM calls in each of its processes, whatever the model."""
+
+from gguf_core import extensions
+
+
+def register() -> None:
+    extensions.register("vision", "gguf_vision.extension:Vision")
