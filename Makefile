@@ -12,6 +12,8 @@ export PATH := $(abspath $(BIN)):$(PATH)
 
 # On a CPU, compiling takes minutes, and vLLM would claim nearly all memory for its KV cache.
 SERVE_FLAGS_cpu := --enforce-eager --kv-cache-memory-bytes 2G
+# The demo would cut a picture into 17 tiles, each of which takes a CPU seconds.
+DEMO_FLAGS_cpu := --mm-processor-kwargs '{"size": {"longest_edge": 512}}'
 INSTALL_FLAGS_cpu := --override tools/cpu-overrides.txt
 SERVE_FLAGS := --host 127.0.0.1 --port $(PORT) $(SERVE_FLAGS_$(ENGINE))
 
@@ -30,12 +32,14 @@ ifdef MODEL
 	$(BIN)/vllm serve "$$MODEL" $(SERVE_FLAGS) $(ARGS)
 else
 	$(BIN)/python -m tools.demo_model
-	@echo 'Once the log says "Application startup complete", paste this into another terminal:'
+	@echo 'Once the log says "Application startup complete", paste either of these into another terminal:'
+	@echo
+	@echo "  $(abspath $(BIN))/python $(abspath examples/image_chat.py) --url http://127.0.0.1:$(PORT)/v1    # or add a PICTURE"
 	@echo
 	@echo "  curl http://127.0.0.1:$(PORT)/v1/chat/completions -H 'Content-Type: application/json' \\"
 	@echo "    -d '"'{"messages": [{"role": "user", "content": "What is the capital of France?"}], "temperature": 0}'"'"
 	@echo
-	$(BIN)/vllm serve "$$($(BIN)/python -m tools.demo_model)" --served-model-name SmolLM2 $(SERVE_FLAGS) $(ARGS)
+	$(BIN)/vllm serve "$$($(BIN)/python -m tools.demo_model)" --served-model-name SmolVLM $(SERVE_FLAGS) $(DEMO_FLAGS_$(ENGINE)) $(ARGS)
 endif
 
 lint: $(INSTALLED)

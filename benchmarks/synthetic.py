@@ -62,6 +62,7 @@ _POOL_BLOCKS = 262_139  # a prime, so that a tensor's rows differ although its b
 _CHAT_TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}<|im_start|>assistant\n"
 )
+_MARKERS = ("vision_start", "vision_end", "image_pad", "video_pad", "im_start", "im_end")
 
 
 def synthetic_file(name: str) -> Path:
@@ -190,8 +191,8 @@ def _hyperparameters(model: Shape) -> dict[str, Any]:
 
 
 def _add_tokenizer(writer: gguf.GGUFWriter, model: Shape) -> None:
-    """Bytes, made-up words and ChatML's markers: enough for a server to answer a chat request."""
-    markers, words = ["<|im_start|>", "<|im_end|>"], [*sorted(ByteLevel.alphabet()), "Ġw"]
+    """Bytes, made-up words and Qwen's markers: enough for a server to answer a chat request."""
+    markers, words = [f"<|{name}|>" for name in _MARKERS], [*sorted(ByteLevel.alphabet()), "Ġw"]
     words += [f"Ġw{index}" for index in range(len(words), model.vocabulary - len(markers))]
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("qwen35" if model.is_hybrid else "qwen2")

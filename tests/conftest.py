@@ -1,3 +1,4 @@
+import contextlib
 import logging
 
 import pytest
@@ -45,10 +46,10 @@ def hub(monkeypatch, tmp_path):
 @pytest.fixture
 def log(caplog):
     """What our packages log. Once vLLM is imported, its logger no longer passes records on to the root."""
-    core, mtp = logging.getLogger("vllm.gguf_core"), logging.getLogger("vllm.gguf_mtp")
-    for logger in (core, mtp):
-        logger.addHandler(caplog.handler)
-    with caplog.at_level(logging.INFO, core.name), caplog.at_level(logging.INFO, mtp.name):
+    with contextlib.ExitStack() as stack:
+        for package in ("gguf_core", "gguf_mtp", "gguf_vision"):
+            logger = logging.getLogger(f"vllm.{package}")
+            logger.addHandler(caplog.handler)
+            stack.callback(logger.removeHandler, caplog.handler)
+            stack.enter_context(caplog.at_level(logging.INFO, logger.name))
         yield caplog
-    for logger in (core, mtp):
-        logger.removeHandler(caplog.handler)

@@ -9,10 +9,12 @@ from pathlib import Path
 import pytest
 
 from benchmarks import engine, stepping, synthetic
+from benchmarks.projector import TowerShape, write_projector
 from benchmarks.roofline import Device, Workload
 from gguf_core.files import open_model
 from gguf_core.plan import plan_model
 from gguf_core.snapshot import build_snapshot
+from gguf_vision.extension import Vision
 from tests.support import Contents
 
 
@@ -78,3 +80,21 @@ def test_the_engine_benchmark_prints_the_cost_of_a_step_with_drafts(tmp_path):
     cost = 2.5 * plain["decode"]["2"] / drafting["decode"]["2"]
     assert f"| ours+mtp | {drafting['decode']['2']:,.0f} (a step: {cost:.2f}x) |" in table
     assert "not measured" in table
+
+
+def test_the_synthetic_projector_fits_a_synthetic_model(tmp_path):
+    model = open_model(shrunken("qwen35-27b", tmp_path))
+    write_projector(TowerShape(256, blocks=2, width=64, feed_forward=96), tmp_path / "mmproj.gguf")
+    projector = open_model(tmp_path / "mmproj.gguf")
+    assert Vision().misfit(model, projector) is None
+    assert len(Vision().weights(model, projector)) == len(projector.tensors) - 1  # two make the patch embedding
+
+
+@pytest.mark.slow
+def test_the_image_benchmark_prints_the_added_time():
+    options = ["--size", "256", "--rounds", "3", "--blocks", "1", "--engine-args", '{"enforce_eager": true}']
+    command = [sys.executable, "-m", "benchmarks.images", *options]
+    table = subprocess.check_output(command, cwd=Path(__file__).parents[1], text=True)
+    ours, checkpoint = (float(row.split("|")[4]) for row in table.splitlines()[2:4])
+    assert min(ours, checkpoint) > 0
+    assert float(table.partition("adds ")[2].partition("x")[0]) == pytest.approx(ours / checkpoint, rel=0.05)

@@ -14,6 +14,7 @@ from gguf_core.files import open_model
 from gguf_core.plan import plan_model
 from gguf_core.snapshot import build_snapshot
 from tests.support import FAMILIES, Contents, Tensor, checkpoint, dense_twin, model_file
+from tests.support.seeing import TEXT_HALVES
 
 # What a config says about its origin, its tokens or training. Stop tokens have a test of their own.
 NOT_ABOUT_THE_NETWORK = {
@@ -50,7 +51,7 @@ def one_by_one(stored):
 
 def test_every_family_has_a_tiny_model():
     tested = {open_model(model_file(name)).metadata["general.architecture"] for name in FAMILIES}
-    assert tested == set(all_families())
+    assert tested | set(TEXT_HALVES) == set(all_families())
 
 
 @pytest.mark.parametrize("name", FAMILIES)

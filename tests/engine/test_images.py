@@ -1,6 +1,5 @@
 """Images through `vllm serve` and the `openai` client. Each test starts one engine."""
 
-import json
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +12,9 @@ from PIL import ExifTags, Image, ImageDraw
 
 from tests.engine.running import ON_GPU, best_dtype, serve
 from tests.engine.seeing import KEPT_TOKENS, Reference, ask
+from tests.engine.test_mtp import first_draft_acceptance
 from tests.support import smolvlm
+from tests.support.drafting import reciting_model
 from tests.support.folders import fill
 from tests.support.seeing import SEERS, encoded, picture, question
 
@@ -90,6 +91,13 @@ def test_a_quantized_model_sees_what_its_twin_sees(name, tmp_path):
 
 
 @slow
+def test_drafts_are_accepted_beside_a_tower(tmp_path):
+    fill(tmp_path, {"mmproj.gguf": SEERS["qwen35"].projector()})
+    assert first_draft_acceptance(reciting_model(tmp_path), tmp_path, MTP) >= 0.9
+    assert "Serving images" in (tmp_path / "engine.log").read_text()
+
+
+@slow
 @pytest.mark.skipif(ON_GPU, reason="a test of the CPU back end")
 def test_two_ranks_see_what_the_twin_sees(tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_CPU_OMP_THREADS_BIND", "0|1")
@@ -141,6 +149,6 @@ def test_a_real_model_names_colours_and_shapes(tmp_path):
         example = Path(__file__).parents[2] / "examples" / "image_chat.py"
         command = [sys.executable, example, tmp_path / "picture.png", "--ask", prompt, "--url", server.client.base_url]
         answer = subprocess.check_output(list(map(str, command)), text=True, timeout=300).lower()
-        print(json.dumps(answer))
+        print(answer)
         assert "blue" in answer
         assert "triangle" in answer

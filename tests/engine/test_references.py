@@ -38,7 +38,8 @@ def test_the_hubs_flags_and_an_offline_start_from_what_prepare_left(configure, h
     config = configure("org/m-GGUF:Q8_0", language_model_only=True, **flags)
     assert (config.model_config.served_model_name, hub.downloads) == ("org/m-GGUF:Q8_0", ["m-Q8_0.gguf"])
     assert file_of(config).is_relative_to(flags["download_dir"])
-    configure("org/m-GGUF", **flags)
+    config = configure("org/m-GGUF", **flags)
+    assert config.model_config.is_multimodal_model
     assert hub.downloads == ["m-Q8_0.gguf", "mmproj.gguf"]
 
     capsys.readouterr()

@@ -3,10 +3,15 @@
 import pytest
 import torch
 
-from benchmarks.synthetic import synthetic_file
+import gguf_kernels
+from benchmarks.projector import TowerShape, write_projector
+from benchmarks.synthetic import MODELS, synthetic_file
 from tests.engine.running import TEST_LIMITS, serve
+from tests.support.seeing import encoded, picture, question
+from tools.random_weights import BY_NAME, random_rows
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
+MTP = {"method": "mtp", "num_speculative_tokens": 3}
 
 
 @pytest.fixture
@@ -20,7 +25,20 @@ def card_of_23_gib():
     torch.cuda.empty_cache()
 
 
-@pytest.mark.parametrize("drafter", [None, {"method": "mtp", "num_speculative_tokens": 3}], ids=["plain", "mtp"])
+def test_a_table_in_host_memory_gives_the_same_rows():
+    from gguf_core.engine.sparing import move_to_host
+
+    entry, ids, table = BY_NAME["Q4_K"], torch.tensor([0, 4095, 77], device="cuda"), torch.nn.Module()
+    packed = gguf_kernels.pack(random_rows(entry, 4096, 5120, device="cuda"), entry.type, (4096, 5120))
+    expected = gguf_kernels.embedding(ids, packed, torch.bfloat16)
+    table.weight = torch.nn.Parameter(packed.data.clone(), requires_grad=False)
+    before = torch.cuda.memory_allocated()
+    assert move_to_host([table]) == packed.data.nbytes <= before - torch.cuda.memory_allocated()
+    moved = gguf_kernels.PackedWeight(table.weight, packed.layout)
+    assert torch.equal(gguf_kernels.embedding(ids, moved, torch.bfloat16), expected)
+
+
+@pytest.mark.parametrize("drafter", [None, MTP], ids=["plain", "mtp"])
 def test_the_27b_serves_with_no_other_flags(drafter, card_of_23_gib, tmp_path):
     with serve(
         synthetic_file("qwen35-27b"), tmp_path, speculative_config=drafter, **dict.fromkeys(TEST_LIMITS)
@@ -33,3 +51,17 @@ def test_the_27b_serves_with_no_other_flags(drafter, card_of_23_gib, tmp_path):
         settings = {"max_tokens": 8, "extra_body": {"ignore_eos": True}}
         reply = server.client.completions.create(model=server.model, prompt=prompts, **settings)
         assert reply.usage.completion_tokens == 8 * len(prompts)
+
+
+def test_the_27b_with_mtp_and_its_tower_answers_a_12_megapixel_photo(card_of_23_gib, tmp_path):
+    (tmp_path / "model.gguf").symlink_to(synthetic_file("qwen35-27b"))
+    write_projector(TowerShape(MODELS["qwen35-27b"].hidden), tmp_path / "mmproj-F16.gguf")
+    with serve(tmp_path / "model.gguf", tmp_path, speculative_config=MTP, **dict.fromkeys(TEST_LIMITS)) as server:
+        (model,) = server.client.models.list()
+        print(f"The context is {model.max_model_len:,} tokens")
+        assert "of embeddings in host memory" in server.log.read_text()
+        photo = question("What is this?", encoded(picture(4000, 3000), "JPEG"))
+        reply = server.chat(photo, max_tokens=16, logprobs=True, extra_body={"ignore_eos": True})
+        assert 4000 < reply.usage.prompt_tokens < 4200
+        assert [-13 < step.logprob <= 0 for step in reply.choices[0].logprobs.content] == [True] * 16
+        assert server.metric("vllm:spec_decode_num_drafts_total") > 0

@@ -72,10 +72,25 @@ def test_an_mtp_layer_counts_only_if_its_tensors_are_there(samples, run, tmp_pat
     ]
 
 
-def test_projectors_that_nothing_decides_between_are_listed(samples, run, tmp_path):
+def test_sidecars_that_nothing_decides_between_are_listed(samples, run, tmp_path):
+    sidecars = dict.fromkeys(["mtp-a.gguf", "mtp-b.gguf"], samples.sidecar)
+    report = json.loads(run("inspect", fill(tmp_path, {"m.gguf": samples.model} | sidecars), "--json"))
+    assert (report["mtp"], report["undecided"]) == (None, [f"{tmp_path}/{name}" for name in sidecars])
+
+
+@pytest.mark.parametrize("command", ["inspect", "prepare"])
+def test_projectors_that_nothing_decides_between_cost_no_download(command, hub, samples, run):
     projectors = dict.fromkeys(["mmproj-a.gguf", "mmproj-b.gguf"], samples.projector())
-    report = json.loads(run("inspect", fill(tmp_path, {"m.gguf": samples.model} | projectors), "--json"))
-    assert (report["mmproj"], report["undecided"]) == (None, [f"{tmp_path}/{name}" for name in projectors])
+    hub.publish("org/repo", {"m.gguf": samples.model} | projectors)
+    assert "org/repo/mmproj-a.gguf, org/repo/mmproj-b.gguf" in run(command, "org/repo", status=1)
+    assert not hub.downloads
+
+
+def test_without_the_vision_plugin_no_projector_is_shown(samples, tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_PLUGINS", "gguf_core,gguf_mtp")
+    result = in_a_process("inspect", fill(tmp_path, {"m.gguf": samples.model, "mmproj.gguf": samples.projector()}))
+    assert (result.returncode, "Projector      none" in result.stdout) == (0, True)
+    assert f"{tmp_path}/mmproj.gguf (the plugin gguf_vision is not loaded" in result.stderr
 
 
 def test_the_context_that_fits(run):
@@ -140,7 +155,7 @@ def test_a_prepared_cache_needs_no_network_and_no_writing(hub, samples, run, tmp
     hub.publish("org/repo", files | {"m-Q8_0.gguf": samples.model})
     folder = run("prepare", "org/repo")
     assert hub.downloads == list(files)
-    assert Path(folder, "tokenizer.json").is_file()
+    assert Path(folder, "processor_config.json").is_file()
     hub.stop()
     before = {path: path.lstat().st_mtime_ns for path in tmp_path.rglob("*")}
     assert run("prepare", "org/repo") == folder
@@ -148,9 +163,10 @@ def test_a_prepared_cache_needs_no_network_and_no_writing(hub, samples, run, tmp
     assert {path: path.lstat().st_mtime_ns for path in tmp_path.rglob("*")} == before
 
 
-def test_inspect_imports_nothing_heavy():
-    modules = in_a_process("inspect", model_file("qwen35"), after="print(*sys.modules, file=sys.stderr)").stderr.split()
-    assert "gguf_core.inspection" in modules
+def test_inspect_imports_nothing_heavy(samples, tmp_path):
+    top = fill(tmp_path, {"m.gguf": samples.model, "mmproj.gguf": samples.projector()})
+    modules = in_a_process("inspect", top, after="print(*sys.modules, file=sys.stderr)").stderr.split()
+    assert "gguf_vision.extension" in modules
     assert not {"torch", "vllm", "transformers", "gguf", "numpy", "huggingface_hub"} & set(modules)
 
 

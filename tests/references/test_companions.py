@@ -18,12 +18,7 @@ def names(files, top):
 ])  # fmt: skip
 def test_the_projector_by_name_nearness_and_precision(model, projectors, expected, place, samples):
     top = place({model: samples.model} | dict.fromkeys(projectors, samples.projector()))
-    assert names(find_model(top / model).projectors(), top) == expected
-
-
-def test_the_width_comes_before_the_name(place, samples):
-    top = place({"m.gguf": samples.model, "mmproj-m.gguf": samples.projector(32), "mmproj-x.gguf": samples.projector()})
-    assert names(find_model(top).projectors(), top) == ["mmproj-x.gguf"]
+    assert names(find_model(top / model).projectors(bool), top) == expected
 
 
 def test_the_sidecar_in_the_nearest_quantization(place, samples):

@@ -9,7 +9,7 @@ from gguf_core import header
 from gguf_core.errors import GGUFError, HubError
 from gguf_core.files import open_model
 from gguf_core.plan import plan_model
-from gguf_core.references import HubOptions, find_model, is_gguf_reference
+from gguf_core.references import HubOptions, Source, find_model, is_gguf_reference
 from tests.support import model_file
 from tests.support.folders import split_parts
 
@@ -33,12 +33,15 @@ def test_only_what_is_wanted_is_downloaded(companion, hub, samples):
     files = {f"m-{quant}.gguf": samples.model for quant in ("Q8_0", "Q4_K_M", "Q2_K")}
     files |= dict.fromkeys(["mmproj-F16.gguf", "mmproj-Q8_0.gguf"], samples.projector())
     hub.publish("org/repo", files | {"MTP/mtp-m-Q4_0.gguf": samples.sidecar, "config.json": b"{}"})
-    model = find_model("org/repo").download(**{companion: True} if companion else {})
+    source = find_model("org/repo")
+    projector = Source(*source.projectors(bool), source.store) if companion == "projector" else None
+    model = source.download(projector, sidecar=companion == "sidecar")
     extra = {"projector": ["mmproj-F16.gguf"], "sidecar": ["MTP/mtp-m-Q4_0.gguf"], None: []}[companion]
     assert hub.downloads == ["m-Q4_K_M.gguf", *extra]
     assert not {"m-Q8_0.gguf", "m-Q2_K.gguf"} & {name for name, _, _ in hub.ranges}
     local = find_model(model.path)
-    assert [str(file.path.relative_to(model.path.parent)) for file in local.projectors() + local.sidecars()] == extra
+    companions = local.projectors(bool) + local.sidecars()
+    assert [str(file.path.relative_to(model.path.parent)) for file in companions] == extra
 
 
 def test_a_later_part_brings_all_parts_once(hub, small):

@@ -6,6 +6,7 @@ import numpy as np
 
 from tests.support.contents import Contents, Tensor
 from tests.support.models import checkpoint, model_file
+from tests.support.seeing import SEERS
 from tools import llama_cpp
 from tools.cache import cached
 
@@ -36,7 +37,7 @@ def fill(folder, files):
 
 
 class Samples:
-    """One file of each role. The companions fit `model`, and have only what is needed to recognise them."""
+    """One file of each role. The companions fit `model`."""
 
     def __init__(self, folder):
         self._folder = folder
@@ -57,10 +58,8 @@ class Samples:
 
         return self._write("sidecar", self._only(is_kept))
 
-    def projector(self, wider=0):
-        width = self._original.metadata["qwen35.embedding_length"] + wider
-        metadata = {"general.architecture": "clip", "general.type": "mmproj", "clip.vision.projection_dim": width}
-        return self.other(f"projector{wider}", metadata)
+    def projector(self):
+        return SEERS["qwen35"].projector()
 
     def other(self, name, metadata):
         return self._write(name, Contents(metadata, {"weight": Tensor.of(np.ones((2, 32)))}))

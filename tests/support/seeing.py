@@ -7,7 +7,6 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from tests.support.folders import fill
 from tests.support.models import checkpoint, model_file
 
 
@@ -28,7 +27,9 @@ class Seer(NamedTuple):
 
     def place(self, folder, kind="F32"):
         """The model's path in a folder that also has its projector."""
-        return fill(folder, {"model.gguf": self.text(kind), "mmproj.gguf": self.projector()}) / "model.gguf"
+        (folder / "mmproj.gguf").symlink_to(self.projector())
+        (folder / "model.gguf").symlink_to(self.text(kind))
+        return folder / "model.gguf"
 
 
 SEERS = {

@@ -19,7 +19,7 @@ from gguf_core.snapshot import build_snapshot
 from gguf_vision.extension import Vision
 from gguf_vision.towers import TOWERS
 from tests.support import Contents, Tensor, dense_twin
-from tests.support.seeing import SEERS, picture
+from tests.support.seeing import SEERS, TEXT_HALVES, picture
 
 SLOW = ("qwen35moe", "gemma4large")  # converting takes the time, and the others have their projectors' types
 NAMES = [pytest.param(name, marks=pytest.mark.slow) if name in SLOW else name for name in SEERS]
@@ -57,6 +57,7 @@ def one_by_one(stored):
 
 def test_every_tower_has_a_quick_tiny_model():
     assert {projector_type(open_model(SEERS[name].projector())) for name in SEERS.keys() - SLOW} == TOWERS.keys()
+    assert tuple(open_model(SEERS[name].text()).metadata["general.architecture"] for name in TEXT_HALVES) == TEXT_HALVES
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -10,6 +10,8 @@ from gguf_core.memory import GIB, WORKING_MEMORY
 logger = init_logger(f"vllm.{__name__}")
 
 _FEWEST_SEQUENCES = 4  # vLLM wants a cache block for each sequence, and one request alone takes this many
+_SMALL_CACHE = 8 * GIB
+_SMALL_BATCH = 2048  # vLLM's own default for a server on a small card
 
 
 def fit_limits(args: EngineArgs, weight_bytes: int, state_bytes: int) -> None:
@@ -24,6 +26,8 @@ def fit_limits(args: EngineArgs, weight_bytes: int, state_bytes: int) -> None:
     if cache_bytes is None and current_platform.is_cuda_alike():
         resident = max(weight_bytes / ranks - args.cpu_offload_gb * GIB, 0)
         cache_bytes = _usable_memory(args) - resident - WORKING_MEMORY
+        if cache_bytes < _SMALL_CACHE:
+            _shorten_batches(args)
     if cache_bytes is None:
         return
     # Each drafted token keeps a state of its own, so that it can be rejected.
@@ -38,6 +42,13 @@ def fit_limits(args: EngineArgs, weight_bytes: int, state_bytes: int) -> None:
             sequences,
             state_bytes * (1 + drafts) >> 20,
         )
+
+
+def _shorten_batches(args: EngineArgs) -> None:
+    """vLLM goes by the card's size, not by what is left of it. For a 27B, batches of 8,192 tokens take 2.3 GiB."""
+    if args.max_num_batched_tokens is None and args.enable_chunked_prefill is not False:
+        args.max_num_batched_tokens = _SMALL_BATCH
+        logger.info("Batching at most %d tokens. To choose the number, set --max-num-batched-tokens", _SMALL_BATCH)
 
 
 def _usable_memory(args: EngineArgs) -> float:

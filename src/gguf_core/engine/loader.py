@@ -18,6 +18,7 @@ from gguf_core.engine.names import canonical
 from gguf_core.engine.packed import KernelUses, PackedMethod, config_mismatch
 from gguf_core.engine.patches import embeddings_built_with
 from gguf_core.engine.reading import checkpoint_tensors
+from gguf_core.engine.sparing import spare_the_card
 from gguf_core.plan import Weight
 from gguf_core.snapshot import FORMAT_NAME, snapshot_plan
 
@@ -89,6 +90,7 @@ def load_planned(model: Any, weights: list[Weight]) -> None:
     for layer, method in layers:
         method.declare_kernels(layer, uses)
     gguf_kernels.warm_up(dense=uses.dense, embeddings=uses.embeddings, experts=uses.experts)
+    spare_the_card(layers)
 
 
 def _held_here(model: torch.nn.Module, weights: Iterable[Weight]) -> Iterator[Weight]:

@@ -1,6 +1,7 @@
 """Gemma 3."""
 
 from collections.abc import Iterator
+from typing import ClassVar
 
 from gguf_core.extensions import Config, Entry, Tensor, minus_one
 from gguf_vision.parts import within
@@ -12,8 +13,8 @@ _BILINEAR = 2
 
 
 class Gemma3(SiglipTower):
-    composites = {"gemma3": Composite("Gemma3ForConditionalGeneration", "gemma3", "gemma3_text")}
-    markers = {"boi_token_index": "<start_of_image>", "eoi_token_index": "<end_of_image>"}
+    composites: ClassVar = {"gemma3": Composite("Gemma3ForConditionalGeneration", "gemma3", "gemma3_text")}
+    markers: ClassVar = {"boi_token_index": "<start_of_image>", "eoi_token_index": "<end_of_image>"}
     default_pooling = 4
 
     @property

@@ -1,7 +1,7 @@
 """Gemma 4, which keeps an image's aspect ratio and fits it to a budget of tokens."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 from gguf_core.extensions import Config, Entry, Tensor
 from gguf_vision.parts import within
@@ -20,8 +20,8 @@ _AUDIO_TOKENS = {"audio_token": "<|audio|>", "boa_token": "<|audio>", "eoa_token
 
 
 class Gemma4(Tower):
-    composites = {"gemma4": Composite("Gemma4ForConditionalGeneration", "gemma4", "gemma4_text")}
-    markers = {
+    composites: ClassVar = {"gemma4": Composite("Gemma4ForConditionalGeneration", "gemma4", "gemma4_text")}
+    markers: ClassVar = {
         "boi_token_id": "<|image>",
         "eoi_token_id": "<image|>",
         "image_token_id": "<|image|>",

@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 from gguf_core.extensions import Config, Entry, Tensor, linear
 from gguf_vision.parts import stacked, within
@@ -14,7 +14,7 @@ MOST_TOKENS = 4096
 
 
 class QwenTower(Tower):
-    markers = {
+    markers: ClassVar = {
         "image_token_id": "<|image_pad|>",
         "video_token_id": "<|video_pad|>",
         "vision_start_token_id": "<|vision_start|>",

@@ -1,6 +1,7 @@
 """Qwen2.5-VL: Qwen2-VL with RMS norms, a gated feed-forward layer, and attention within windows in most blocks."""
 
 from collections.abc import Iterator
+from typing import ClassVar
 
 from gguf_core.extensions import Config, Entry, linear
 from gguf_vision.tower import Composite
@@ -8,7 +9,7 @@ from gguf_vision.towers.qwen2vl import Qwen2VL
 
 
 class Qwen25VL(Qwen2VL):
-    composites = {"qwen2vl": Composite("Qwen2_5_VLForConditionalGeneration", "qwen2_5_vl", "qwen2_5_vl_text")}
+    composites: ClassVar = {"qwen2vl": Composite("Qwen2_5_VLForConditionalGeneration", "qwen2_5_vl", "qwen2_5_vl_text")}
     norms_have_bias = False
     processor_class = "Qwen2_5_VLProcessor"
 

@@ -1,7 +1,7 @@
 """Qwen2-VL."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 from gguf_core.extensions import CONVERT_AGAIN, Config, Entry, Tensor, linear, refusal
 from gguf_vision.parts import layer_norm, stacked
@@ -12,7 +12,7 @@ _FEWEST_TOKENS = 4
 
 
 class Qwen2VL(QwenTower):
-    composites = {"qwen2vl": Composite("Qwen2VLForConditionalGeneration", "qwen2_vl", "qwen2_vl_text")}
+    composites: ClassVar = {"qwen2vl": Composite("Qwen2VLForConditionalGeneration", "qwen2_vl", "qwen2_vl_text")}
     norms_have_bias = True
     processor_class = "Qwen2VLProcessor"
 

@@ -1,7 +1,7 @@
 """Qwen3-VL, whose tower also feeds the first text layers (deepstack), and Qwen3.5, whose tower does not."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 from gguf_core.extensions import Config, Entry, Tensor, linear
 from gguf_vision.parts import layer_norm, within
@@ -12,7 +12,7 @@ _LINEARS = ("linear_fc1", "linear_fc2")
 
 
 class Qwen3VL(QwenTower):
-    composites = {
+    composites: ClassVar = {
         "qwen3vl": Composite("Qwen3VLForConditionalGeneration", "qwen3_vl", "qwen3_vl_text"),
         "qwen3vlmoe": Composite("Qwen3VLMoeForConditionalGeneration", "qwen3_vl_moe", "qwen3_vl_moe_text"),
         "qwen35": Composite("Qwen3_5ForConditionalGeneration", "qwen3_5", "qwen3_5_text"),

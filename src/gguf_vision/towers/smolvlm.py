@@ -1,6 +1,7 @@
 """SmolVLM and Idefics3, which cut an image into tiles and add a view of the whole."""
 
 from collections.abc import Iterator
+from typing import ClassVar
 
 from gguf_core.extensions import Config, Entry, Tensor
 from gguf_vision.parts import within
@@ -12,8 +13,8 @@ _LANCZOS = 1
 
 
 class SmolVLM(SiglipTower):
-    composites = {"llama": Composite("Idefics3ForConditionalGeneration", "idefics3", "llama")}
-    markers = {"image_token_id": "<image>"}
+    composites: ClassVar = {"llama": Composite("Idefics3ForConditionalGeneration", "idefics3", "llama")}
+    markers: ClassVar = {"image_token_id": "<image>"}
     text_module = "model.text_model"
 
     def config_changes(self) -> Config:
