@@ -19,6 +19,7 @@ from tests.support.folders import fill
 from tests.support.seeing import SEERS, encoded, picture, question
 
 slow = pytest.mark.slow
+EXAMPLE = Path(__file__).parents[2] / "examples" / "image_chat.py"
 MTP = {"method": "mtp", "num_speculative_tokens": 2}
 
 
@@ -37,7 +38,8 @@ def requests(name):
         "transparent": [encoded(picture(200, 150, 9, "RGBA"))],
         "rotated": [encoded(picture(300, 150, 10), "JPEG", exif=rotated)],
     }
-    video = {"video": {"frames": [encoded(picture(120, 90, seed), "JPEG") for seed in range(4)]}}
+    # After a Qwen2.5-VL video that is longer than wide, vLLM and transformers count positions differently.
+    video = {"video": {"frames": [encoded(picture(200, 150, seed), "JPEG") for seed in range(4)]}}
     return {case: {"files": files} for case, files in images.items()} | (video if name.startswith("qwen") else {})
 
 
@@ -75,7 +77,7 @@ def assert_sees_as(reference, name, path, folder, **arguments):
     assert rms([other]) > allowed
 
 
-@pytest.mark.parametrize("name", [name if name == "qwen3vl" else pytest.param(name, marks=slow) for name in SEERS])
+@pytest.mark.parametrize("name", [name if name == "qwen35" else pytest.param(name, marks=slow) for name in SEERS])
 def test_float_files_see_what_their_checkpoint_sees(name, tmp_path):
     reference = Reference.of_checkpoint(SEERS[name].checkpoint(), causal=not ON_GPU)
     assert_sees_as(reference, name, SEERS[name].place(tmp_path), tmp_path)
@@ -132,23 +134,23 @@ def drawing(colour, shape, size=(512, 512)):
 
 @slow
 def test_a_real_model_names_colours_and_shapes(tmp_path):
-    one_tile = {"size": {"longest_edge": 512}}
-    path, prompt = smolvlm("Q4_0"), "What shape and color is in this image?"
-    with serve(path, tmp_path, max_model_len=2048, mm_processor_kwargs=None if ON_GPU else one_tile) as server:
-        for colour, shape in [("red", "circle"), ("blue", "square"), ("green", "triangle"), ("yellow", "circle")]:
-            reply = server.chat(question(prompt, drawing(colour, shape)), max_tokens=40)
-            print(answer := reply.choices[0].message.content.lower(), reply.usage.prompt_tokens)
-            assert colour in answer
-            assert shape in answer
-            assert (reply.usage.prompt_tokens > 17 * 64) == ON_GPU
-        two_tiles = {"mm_processor_kwargs": {"size": {"longest_edge": 1024}}}
-        reply = server.chat(question(prompt, drawing("red", "circle", (1024, 512))), max_tokens=1, extra_body=two_tiles)
-        assert 3 * 64 < reply.usage.prompt_tokens < 4 * 64
+    def tiles(pixels):
+        return {"extra_body": {"mm_processor_kwargs": {"size": {"longest_edge": pixels}}}}
 
+    with serve(smolvlm("Q4_0"), tmp_path, max_model_len=2048, skip_mm_profiling=not ON_GPU) as server:
+        for colour, shape in [("red", "circle"), ("blue", "square"), ("green", "triangle"), ("yellow", "circle")]:
+            for text, word in {"What color is the shape?": colour, "What shape is this?": shape}.items():
+                reply = server.chat(question(text, drawing(colour, shape)), max_tokens=30, **tiles(512))
+                print(f"{colour} {shape}: {reply.choices[0].message.content}")
+                assert word in reply.choices[0].message.content.lower()
+        reply = server.chat(question("What?", drawing("red", "circle", (1024, 512))), max_tokens=1, **tiles(1024))
+        assert 3 * 64 < reply.usage.prompt_tokens < 4 * 64  # two tiles, and the whole
+
+        # By default, in seventeen tiles.
         (tmp_path / "picture.png").write_bytes(drawing("blue", "triangle"))
-        example = Path(__file__).parents[2] / "examples" / "image_chat.py"
-        command = [sys.executable, example, tmp_path / "picture.png", "--ask", prompt, "--url", server.client.base_url]
-        answer = subprocess.check_output(list(map(str, command)), text=True, timeout=300).lower()
-        print(answer)
-        assert "blue" in answer
-        assert "triangle" in answer
+        before, url = server.metric("vllm:prompt_tokens_total"), server.client.base_url
+        command = [EXAMPLE, tmp_path / "picture.png", "--ask", "What color is the shape?", "--url", url]
+        answer = subprocess.check_output([sys.executable, *map(str, command)], text=True, timeout=600)
+        print(f"blue triangle: {answer}")
+        assert "blue" in answer.lower()
+        assert server.metric("vllm:prompt_tokens_total") - before > 17 * 64

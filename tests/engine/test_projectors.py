@@ -29,7 +29,8 @@ def prompt_tokens(config, image, prompt=QWEN_PROMPT):
     return len(processor(prompt, processor.info.parse_mm_data({"image": image}))["prompt_token_ids"])
 
 
-@pytest.mark.parametrize("name", sorted(SEERS.keys() - {"qwen35moe", "gemma4large"}))
+@pytest.mark.slow  # vLLM inspects each new class of model in a process of its own
+@pytest.mark.parametrize("name", SEERS)
 def test_the_text_model_stays_quantized_beside_a_dense_tower(name, load, tmp_path):
     model, _ = load(SEERS[name].place(tmp_path, "Q4_K_M"), dtype="float32")
     packed = {key for key, parameter in model.named_parameters() if parameter.dtype == torch.uint8}
@@ -82,7 +83,9 @@ def test_a_projector_from_another_repository_at_its_own_revision(configure, hub)
     assert projector_of(config).endswith("/mmproj-F16.gguf")
 
 
-@pytest.mark.parametrize(("name", "prompt"), [("qwen35", QWEN_PROMPT), ("gemma3", "<start_of_image>")])
+@pytest.mark.parametrize(
+    ("name", "prompt"), [("qwen35", QWEN_PROMPT), pytest.param("gemma3", "<start_of_image>", marks=pytest.mark.slow)]
+)
 def test_the_users_tokenizer_serves_images_too(name, prompt, configure, tmp_path):
     path, image = SEERS[name].place(tmp_path), picture(300, 300)
     theirs = configure(path, tokenizer=str(SEERS[name].checkpoint()))

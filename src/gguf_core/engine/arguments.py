@@ -78,8 +78,8 @@ def fetch_model(args: EngineArgs) -> tuple[ModelFiles, ModelFiles | None]:
 
 
 def _take_projector(args: EngineArgs, source: Source) -> Source | None:
-    """Also removes the projector's name from `args`, since vLLM's own loaders refuse it."""
-    args.model_loader_extra_config = options = dict(args.model_loader_extra_config or {})
+    """Also empties the loader's options, since vLLM's own loaders refuse ours."""
+    options, args.model_loader_extra_config = dict(args.model_loader_extra_config or {}), {}
     reference = options.pop(OPTION, None)
     if options:
         logger.warning("Ignoring %s in --model-loader-extra-config, which takes only %r", list(options), OPTION)
