@@ -11,12 +11,15 @@ from tests.engine.running import ENVIRONMENT, engine_arguments
 def configure():
     """From engine arguments to vLLM's config."""
     from vllm.engine.arg_utils import EngineArgs
+    from vllm.logger import configure_logging_if_needed
 
     def configure(model, **arguments):
         return EngineArgs(**engine_arguments(model=str(model), **arguments)).create_engine_config()
 
     before = dict(os.environ)
     os.environ.update(ENVIRONMENT)
+    # The first time, this takes the handler of the `log` fixture away.
+    configure_logging_if_needed(EngineArgs(model=os.curdir).create_logging_config())
     yield configure
     # vLLM sets variables for its workers, which engines started later must not inherit.
     os.environ.clear()

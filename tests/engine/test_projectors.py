@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 import torch
 from vllm.multimodal import MULTIMODAL_REGISTRY
@@ -24,9 +25,9 @@ def projector_of(config):
     return config.model_config.hf_config.quantization_config["additions"].get("vision", {}).get("file")
 
 
-def prompt_tokens(config, image, prompt=QWEN_PROMPT):
+def prompt_tokens(config, prompt=QWEN_PROMPT, **media):
     processor = MULTIMODAL_REGISTRY.create_processor(config.model_config)
-    return len(processor(prompt, processor.info.parse_mm_data({"image": image}))["prompt_token_ids"])
+    return len(processor(prompt, processor.info.parse_mm_data(media))["prompt_token_ids"])
 
 
 @pytest.mark.slow  # vLLM inspects each new class of model in a process of its own
@@ -38,13 +39,21 @@ def test_the_text_model_stays_quantized_beside_a_dense_tower(name, load, tmp_pat
     assert not [key for key in packed if "vis" in key]
 
 
-def test_the_log_names_the_projector_and_a_flag_that_lifts_its_limit(configure, path, log):
-    config, photo = configure(path), picture(4000, 3000)
+@pytest.mark.parametrize("name", ["qwen35", pytest.param("qwen25vl", marks=pytest.mark.slow)])
+def test_the_log_names_the_projector_and_a_flag_that_lifts_its_limit(name, configure, tmp_path, log):
+    def tokens(config):
+        timing = {"total_num_frames": 8, "fps": 2, "frames_indices": list(range(8)), "do_sample_frames": False}
+        video = np.stack([picture(1600, 900)] * 8), timing
+        prompt = QWEN_PROMPT.replace("image", "video")
+        return prompt_tokens(config, image=picture(4000, 3000)), prompt_tokens(config, prompt, video=video)
+
+    path = SEERS[name].place(tmp_path)
+    config = configure(path)
     (line,) = {record.message for record in log.records if "projector" in record.message.split()}
     assert line.startswith(f"Serving images with the projector {path.with_name('mmproj.gguf')}. ")
-    assert 4000 < prompt_tokens(config, photo) <= 4096 + 2
+    assert all(3500 < count <= 4096 + 50 for count in tokens(config))  # with markers and time stamps
     lifted = json.loads(line.partition("--mm-processor-kwargs '")[2].partition("'")[0])
-    assert prompt_tokens(configure(path, mm_processor_kwargs=lifted), photo) == 125 * 94 + 2
+    assert min(tokens(configure(path, mm_processor_kwargs=lifted))) > 5500
 
 
 @pytest.mark.parametrize("flag", ["language_model_only", "skip_tokenizer_init"])
@@ -89,4 +98,4 @@ def test_a_projector_from_another_repository_at_its_own_revision(configure, hub)
 def test_the_users_tokenizer_serves_images_too(name, prompt, configure, tmp_path):
     path, image = SEERS[name].place(tmp_path), picture(300, 300)
     theirs = configure(path, tokenizer=str(SEERS[name].checkpoint()))
-    assert prompt_tokens(theirs, image, prompt) == prompt_tokens(configure(path), image, prompt) > 16
+    assert prompt_tokens(theirs, prompt, image=image) == prompt_tokens(configure(path), prompt, image=image) > 16

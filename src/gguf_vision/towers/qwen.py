@@ -1,6 +1,7 @@
 """What Qwen's towers share: patches of two frames, a merger of neighbouring patches, and three axes of positions."""
 
 import abc
+import json
 from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar
 
@@ -78,8 +79,12 @@ class QwenTower(Tower):
         sections = self.model.get("rope.dimension_sections", None, is_valid, f"three shares of {frequencies}")
         return {key: rope | {"mrope_section": sections[:3], **settings}}
 
+    def lifted(self, tokens: int) -> Config:
+        """The processor's arguments that allow this many tokens."""
+        return {"max_pixels": tokens * self.token_pixels}
+
     def limits(self) -> str:
-        flag = f"""--mm-processor-kwargs '{{"max_pixels": {4 * MOST_TOKENS * self.token_pixels}}}'"""
+        flag = f"--mm-processor-kwargs '{json.dumps(self.lifted(4 * MOST_TOKENS))}'"
         return f"An image or a video takes at most {MOST_TOKENS:,} tokens. For larger ones, add {flag}."
 
 

@@ -46,6 +46,9 @@ class Qwen2VL(QwenTower):
         yield from linear(up, "mlp.fc1", (self.feed_forward_width, self.width), bias=True)
         yield from linear(down, "mlp.fc2", (self.width, self.feed_forward_width), bias=True)
 
+    def lifted(self, tokens: int) -> Config:
+        return super().lifted(tokens) | {"max_video_tokens": tokens}
+
     def processor(self) -> Config:
         pixels = self.pixel_settings(_FEWEST_TOKENS)
         # For a video, `size` bounds each frame. These bound the whole.
