@@ -137,7 +137,8 @@ def test_a_real_model_names_colours_and_shapes(tmp_path):
     def tiles(pixels):
         return {"extra_body": {"mm_processor_kwargs": {"size": {"longest_edge": pixels}}}}
 
-    with serve(smolvlm("Q4_0"), tmp_path, max_model_len=2048, skip_mm_profiling=not ON_GPU) as server:
+    arguments = {"max_model_len": 2048, "skip_mm_profiling": not ON_GPU, "trust_request_mm_kwargs": True}
+    with serve(smolvlm("Q4_0"), tmp_path, **arguments) as server:
         for colour, shape in [("red", "circle"), ("blue", "square"), ("green", "triangle"), ("yellow", "circle")]:
             for text, word in {"What color is the shape?": colour, "What shape is this?": shape}.items():
                 reply = server.chat(question(text, drawing(colour, shape)), max_tokens=30, **tiles(512))

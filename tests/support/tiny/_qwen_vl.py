@@ -55,7 +55,7 @@ def _qwen3(network):
     text = SHAPE | {"num_hidden_layers": 3, "intermediate_size": 256, "head_dim": 128, "rope_parameters": rope}
     if "Moe" in network:
         # transformers transposes the experts back only if their shape shows that it must.
-        text |= _EXPERTS | {"moe_intermediate_size": 192}
+        text |= _EXPERTS | {"moe_intermediate_size": 192, "norm_topk_prob": True}
     return text, _TOWER3 | {"depth": 4, "deepstack_visual_indexes": [1, 2]}
 
 
