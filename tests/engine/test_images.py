@@ -137,10 +137,11 @@ def test_a_real_model_names_colours_and_shapes(tmp_path):
     def tiles(pixels):
         return {"extra_body": {"mm_processor_kwargs": {"size": {"longest_edge": pixels}}}}
 
+    which_colour = "Which color is it? Answer in one word."
     arguments = {"max_model_len": 2048, "skip_mm_profiling": not ON_GPU, "trust_request_mm_kwargs": True}
     with serve(smolvlm("Q4_0"), tmp_path, **arguments) as server:
         for colour, shape in [("red", "circle"), ("blue", "square"), ("green", "triangle"), ("yellow", "circle")]:
-            for text, word in {"What color is the shape?": colour, "What shape is this?": shape}.items():
+            for text, word in {which_colour: colour, "What shape is this?": shape}.items():
                 reply = server.chat(question(text, drawing(colour, shape)), max_tokens=30, **tiles(512))
                 print(f"{colour} {shape}: {reply.choices[0].message.content}")
                 assert word in reply.choices[0].message.content.lower()
@@ -150,7 +151,7 @@ def test_a_real_model_names_colours_and_shapes(tmp_path):
         # By default, in seventeen tiles.
         (tmp_path / "picture.png").write_bytes(drawing("blue", "triangle"))
         before, url = server.metric("vllm:prompt_tokens_total"), server.client.base_url
-        command = [EXAMPLE, tmp_path / "picture.png", "--ask", "What color is the shape?", "--url", url]
+        command = [EXAMPLE, tmp_path / "picture.png", "--ask", which_colour, "--url", url]
         answer = subprocess.check_output([sys.executable, *map(str, command)], text=True, timeout=600)
         print(f"blue triangle: {answer}")
         assert "blue" in answer.lower()
