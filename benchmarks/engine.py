@@ -3,7 +3,7 @@
 python -m benchmarks.engine qwen3-8b [more models or files] [--sides ours humming] [--users 1 16]
 
 Each engine has its own process. As many as fit on the device start together, and then take turns on it.
-A rival has the file's shapes, and vLLM's dummy weights as int4 in groups of 128 with a bf16 head.
+A rival has the file's shapes, and random weights as int4 in groups of 128 with a bf16 head.
 
 A side such as ours+mtp drafts three tokens a step. Random weights predict nothing, so vLLM is told to accept drafts at
 random, such that a step yields 2.5 tokens on average: the acceptance is set, not measured. That needs a GPU.
@@ -151,6 +151,15 @@ def recording_the_load(result: Result) -> Iterator[None]:
         BaseModelLoader.load_model = load_model
 
 
+def randomize_codes(model: Any) -> None:
+    """vLLM leaves dummy int4 codes as it finds them. Equal ones would send every token to the same few experts."""
+    import torch
+
+    for name, parameter in model.named_parameters():
+        if parameter.dtype == torch.int32 and name.endswith(("weight", "weight_packed")):
+            parameter.data.view(torch.uint8).random_(256)
+
+
 def time_engine(llm: Any, options: argparse.Namespace, result: Result) -> None:
     tokens_a_step = _TOKENS_A_STEP if result.side.endswith(_MTP) else 1
     for users in options.users:
@@ -187,6 +196,8 @@ def run_engine(engine: Engine, options: argparse.Namespace, parent: Connection) 
         parent.recv()
         with tempfile.TemporaryDirectory() as scratch, recording_the_load(result):
             llm = LLM(**engine_settings(engine, options, Path(scratch)))
+        if not engine.side.startswith("ours"):
+            llm.apply_model(randomize_codes)
         parent.send("ready")
         parent.recv()
         time_engine(llm, options, result)

@@ -9,7 +9,7 @@ from gguf_kernels.device import card_of, runs_triton
 from gguf_kernels.layout import Layout
 from gguf_kernels.ops import define_op, require_activations, require_bias, require_same_device
 from gguf_kernels.product import tuning
-from gguf_kernels.product.inputs import ACTIVATIONS, prepared
+from gguf_kernels.product.inputs import ACTIVATIONS, prepared, require_activation
 from gguf_kernels.product.launch import multiply
 from gguf_kernels.weight import PackedWeight
 
@@ -40,7 +40,8 @@ def fused_experts(
     x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, layer: Experts, tile: int, out: torch.Tensor
 ) -> None:
     pairs, gate_up, down = ids.numel(), layer.gate_up, layer.down
-    tiles, routes = routing.most_tiles(pairs, layer.held, tile), routing.route(ids, layer.expert_map, layer.held, tile)
+    tiles = routing.most_tiles(pairs, layer.held, tile)
+    routes = routing.route(ids, layer.expert_map, layer.known, layer.held, tile)
     # Three matmuls in a row keep the contract of one only if their results stay in float32.
     hidden = x.new_empty(pairs, gate_up.layout.rows, dtype=torch.float32)
     inputs = prepared(x, gate_up.layout, tile, x.dtype)
@@ -48,7 +49,7 @@ def fused_experts(
     hidden = prepared(hidden, down.layout, tile, x.dtype, layer.activation)
     results = x.new_empty(pairs, down.layout.rows, dtype=torch.float32)
     multiply(hidden, down, results, tile, tiles, layer.down_bias, routes)
-    routing.combine(results, ids, layer.expert_map, layer.held, weights, out)
+    routing.combine(results, ids, layer.expert_map, layer.known, weights, out)
 
 
 def _in_chunks(x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, layer: Experts, out: torch.Tensor) -> None:
@@ -96,8 +97,7 @@ def _check(x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, layer: Exp
         raise ValueError(f"Expected x [tokens, columns], with ids and weights [tokens, top], got {shapes}")
     if ids.dtype not in (torch.int32, torch.int64):
         raise TypeError(f"Expert ids must be int32 or int64, got {ids.dtype}")
-    if layer.activation not in ACTIVATIONS:
-        raise ValueError(f"Unknown activation {layer.activation!r}. The known ones are {sorted(ACTIVATIONS)}")
+    require_activation(layer.activation)
 
 
 def _output(x: torch.Tensor, *_: object) -> torch.Tensor:

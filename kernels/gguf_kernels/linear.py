@@ -9,7 +9,7 @@ from gguf_kernels.device import card_of, runs_triton
 from gguf_kernels.layout import TILE_ROWS, Layout
 from gguf_kernels.ops import define_op, require_activations, require_bias, require_same_device
 from gguf_kernels.product import tuning
-from gguf_kernels.product.inputs import prepared
+from gguf_kernels.product.inputs import ACTIVATIONS, prepared, require_activation
 from gguf_kernels.product.launch import multiply
 from gguf_kernels.unpacking import unpack_rows
 from gguf_kernels.weight import PackedWeight
@@ -28,13 +28,19 @@ def fused_token_limit(weight: PackedWeight) -> int:
     return int(setting)
 
 
-def fused_matmul(x: torch.Tensor, weight: PackedWeight, bias: torch.Tensor | None, out: torch.Tensor) -> None:
+def fused_matmul(
+    x: torch.Tensor, weight: PackedWeight, bias: torch.Tensor | None, out: torch.Tensor, activation: str | None = None
+) -> None:
     tile = tuning.token_tile(card_of(x.device), weight.layout, len(x))
-    multiply(prepared(x, weight.layout, tile, x.dtype), weight, out, tile, -(-len(x) // tile), bias)
+    multiply(prepared(x, weight.layout, tile, x.dtype, activation), weight, out, tile, -(-len(x) // tile), bias)
 
 
-def dense_matmul(x: torch.Tensor, weight: PackedWeight, bias: torch.Tensor | None, out: torch.Tensor) -> None:
+def dense_matmul(
+    x: torch.Tensor, weight: PackedWeight, bias: torch.Tensor | None, out: torch.Tensor, activation: str | None = None
+) -> None:
     rows, width = weight.layout.rows, weight.layout.width
+    if activation:
+        x = prepared(x, weight.layout, 0, x.dtype, activation)[:, :width]
     chunks = -(-rows * width * x.itemsize // DENSE_SCRATCH_BYTES)
     chunk_rows = -(-rows // chunks // TILE_ROWS) * TILE_ROWS
     scratch = x.new_empty(min(rows, chunk_rows), width)
@@ -47,14 +53,18 @@ def dense_matmul(x: torch.Tensor, weight: PackedWeight, bias: torch.Tensor | Non
             torch.addmm(bias[columns].to(x.dtype), x, chunk.T, out=out[:, columns])
 
 
-def _output(x: torch.Tensor, data: torch.Tensor, layout: str, bias: torch.Tensor | None) -> torch.Tensor:
+def _output(x: torch.Tensor, data: torch.Tensor, layout: str, *_: object) -> torch.Tensor:
     return x.new_empty(*x.shape[:-1], Layout.named(layout).rows)
 
 
 @define_op(fake=_output)
-def gguf_linear(x: torch.Tensor, data: torch.Tensor, layout: str, bias: torch.Tensor | None) -> torch.Tensor:
+def gguf_linear(
+    x: torch.Tensor, data: torch.Tensor, layout: str, bias: torch.Tensor | None, activation: str | None
+) -> torch.Tensor:
     weight = PackedWeight(data, Layout.named(layout))
-    rows, width = weight.layout.rows, weight.layout.width
+    rows, width = weight.layout.rows, weight.layout.width * (1 if activation is None else 2)
+    if activation is not None:
+        require_activation(activation)
     require_same_device(data, x=x, bias=bias)
     require_activations(x, width)
     require_bias(bias, rows)
@@ -62,15 +72,24 @@ def gguf_linear(x: torch.Tensor, data: torch.Tensor, layout: str, bias: torch.Te
         raise ValueError(f"A weight of {weight.layout.experts} experts needs `routed_experts`")
     if not runs_triton(data.device):
         dense = weight.dense()[0]
-        return functional.linear(x.to(dense.dtype), dense, bias if bias is None else bias.to(dense.dtype)).to(x.dtype)
-    out = _output(x, data, layout, bias)
+        inputs = x if activation is None else ACTIVATIONS[activation](*x.float().chunk(2, -1))
+        return functional.linear(inputs.to(dense.dtype), dense, bias if bias is None else bias.to(dense.dtype)).to(
+            x.dtype
+        )
+    out = _output(x, data, layout)
     if tokens := out.numel() // rows:
         fused = x.dtype != torch.float32 and tokens <= fused_token_limit(weight)
         with torch.cuda.device_of(data):
-            (fused_matmul if fused else dense_matmul)(x.reshape(tokens, width), weight, bias, out.view(tokens, rows))
+            product = fused_matmul if fused else dense_matmul
+            product(x.reshape(tokens, width), weight, bias, out.view(tokens, rows), activation)
     return out
 
 
-def matmul(x: torch.Tensor, weight: PackedWeight, bias: torch.Tensor | None = None) -> torch.Tensor:
-    """`x @ weight.T + bias`, for activations of any leading shape."""
-    return torch.ops.gguf_kernels.gguf_linear(x, weight.data, weight.layout.key, bias)
+def matmul(
+    x: torch.Tensor, weight: PackedWeight, bias: torch.Tensor | None = None, activation: str | None = None
+) -> torch.Tensor:
+    """`x @ weight.T + bias`, for activations of any leading shape.
+
+    With a gated `activation`, `x` is twice as wide: the gate's columns, and then the up projection's.
+    """
+    return torch.ops.gguf_kernels.gguf_linear(x, weight.data, weight.layout.key, bias, activation)

@@ -31,7 +31,7 @@ def require_activations(x: torch.Tensor, width: int) -> None:
     if x.dtype not in (torch.bfloat16, torch.float16, torch.float32):
         raise TypeError(f"Activations must be bfloat16, float16 or float32, got {x.dtype}")
     if x.ndim == 0 or x.shape[-1] != width:
-        raise ValueError(f"The weight has {width} columns, but the activations have the shape {tuple(x.shape)}")
+        raise ValueError(f"The weight takes {width} columns, but the activations have the shape {tuple(x.shape)}")
 
 
 def require_bias(bias: torch.Tensor | None, *shape: int) -> None:

@@ -10,8 +10,8 @@ import triton.language as tl
 from gguf_kernels.device import card_of
 from gguf_kernels.primitives import await_inputs
 
-SMALL_CHUNK, CHUNK = 32, 256
-"""Pairs that one program sorts. Its work grows with their square."""
+CHUNKS = (32, 128, 512)
+"""Pairs that one program sorts."""
 SUM_COLUMNS = 1024
 
 
@@ -28,6 +28,11 @@ def _clear(Routes: tl.tensor, size: int, CHUNK: tl.constexpr) -> None:
     for start in range(tl.program_id(0) * CHUNK * 8, size, tl.num_programs(0) * CHUNK * 8):
         at = start + tl.arange(0, CHUNK * 8)
         tl.store(Routes + at, -1, mask=at < size)
+
+
+@triton.jit
+def _larger(first: tl.tensor, second: tl.tensor) -> tl.tensor:
+    return tl.maximum(first, second)
 
 
 @triton.jit(do_not_specialize=["pairs", "known", "size"], do_not_specialize_on_alignment=["Ids", "Map"])
@@ -66,32 +71,31 @@ def gguf_route(
     CHUNK: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """A counting sort that keeps the pairs' order, so that every run adds up alike. One chunk needs no counts."""
-    chunk, bins = tl.program_id(0), tl.arange(0, BINS)
-    pair = chunk * CHUNK + tl.arange(0, CHUNK)
+    """Each expert's pairs keep their order, so that every run adds up alike. One chunk needs no counts."""
+    chunk, place = tl.program_id(0), tl.arange(0, CHUNK)
     await_inputs(OVERLAP)
-    expert = _held_experts(Ids, Map, pair, pair < pairs, known)
-    held, expert_or_zero = expert >= 0, tl.maximum(expert, 0)
-    rank = tl.zeros((CHUNK,), tl.int32)
-    for first in range(chunk * CHUNK, tl.minimum(chunk * CHUNK + CHUNK, pairs), 32):
-        before = first + tl.arange(0, 32)[None, :]
-        same = _held_experts(Ids, Map, before, before < pairs, known) == expert[:, None]
-        rank += tl.sum((same & (before < pair[:, None])).to(tl.int32), 1)
+    expert = _held_experts(Ids, Map, chunk * CHUNK + place, chunk * CHUNK + place < pairs, known)
     if Counts is None:
         _clear(Routes, size, CHUNK)
+    keys = tl.sort(tl.where(expert >= 0, expert, BINS) * CHUNK + place)
+    expert, pair, held = keys // CHUNK, chunk * CHUNK + keys % CHUNK, keys < BINS * CHUNK
+    is_first = tl.gather(expert, tl.maximum(place - 1, 0), 0) != expert
+    rank = place - tl.associative_scan(tl.where(is_first, place, 0), 0, _larger)
+    if Counts is None:
+        tiles = (held & (rank % tile == 0)).to(tl.int32)
+        own_tile = tl.cumsum(tiles) - 1
         tl.debug_barrier()
-        totals = tl.histogram(expert_or_zero, BINS, mask=held)
     else:
         totals, earlier = tl.zeros((16, BINS), tl.int32), tl.zeros((16, BINS), tl.int32)
         for first in range(0, tl.num_programs(0), 16):
             other = first + tl.arange(0, 16)[:, None]
-            counts = tl.load(Counts + other * BINS + bins[None, :], mask=other < tl.num_programs(0), other=0)
+            counts = tl.load(Counts + other * BINS + tl.arange(0, BINS), mask=other < tl.num_programs(0), other=0)
             totals += counts
             earlier += tl.where(other < chunk, counts, 0)
-        totals = tl.sum(totals, 0)
-        rank += tl.gather(tl.sum(earlier, 0), expert_or_zero, 0)
-    tiles = tl.cdiv(totals, tile)
-    route = Routes + 1 + (tl.gather(tl.cumsum(tiles) - tiles, expert_or_zero, 0) + rank // tile) * (tile + 1)
+        rank += tl.gather(tl.sum(earlier, 0), expert % BINS, 0)
+        tiles = tl.cdiv(tl.sum(totals, 0), tile)
+        own_tile = tl.gather(tl.cumsum(tiles) - tiles, expert % BINS, 0) + rank // tile
+    route = Routes + 1 + own_tile * (tile + 1)
     tl.store(route, expert, mask=held & (rank % tile == 0))
     tl.store(route + 1 + rank % tile, pair, mask=held)
     tl.store(Routes, tl.sum(tiles), mask=chunk == 0)
@@ -124,11 +128,12 @@ def most_tiles(pairs: int, experts: int, tile: int) -> int:
     return min(pairs, pairs // tile + experts)
 
 
-def route(ids: torch.Tensor, expert_map: torch.Tensor | None, experts: int, tile: int) -> torch.Tensor:
-    card, known = card_of(ids.device), experts if expert_map is None else len(expert_map)
+def route(ids: torch.Tensor, expert_map: torch.Tensor | None, known: int, experts: int, tile: int) -> torch.Tensor:
+    """The router knows `known` experts, of which `experts` are held."""
+    card = card_of(ids.device)
     pairs, bins = ids.numel(), max(128, triton.next_power_of_2(experts))
     routes = ids.new_empty(1 + most_tiles(pairs, experts, tile) * (tile + 1))
-    chunk = SMALL_CHUNK if pairs <= SMALL_CHUNK else CHUNK
+    chunk = next((size for size in CHUNKS if size >= pairs), CHUNKS[-1])
     chunks = triton.cdiv(pairs, chunk)
     counts = ids.new_empty(chunks, bins) if chunks > 1 else None
     arguments, constants = (
@@ -137,7 +142,7 @@ def route(ids: torch.Tensor, expert_map: torch.Tensor | None, experts: int, tile
     )
     if chunks > 1:
         gguf_count[(chunks,)](*arguments, *constants, **card.early_start)
-    gguf_route[(chunks,)](*arguments, tile, *constants, num_warps=4 if chunk == SMALL_CHUNK else 8, **card.early_start)
+    gguf_route[(chunks,)](*arguments, tile, *constants, **card.early_start)
     return routes
 
 
@@ -145,11 +150,11 @@ def combine(
     results: torch.Tensor,
     ids: torch.Tensor,
     expert_map: torch.Tensor | None,
-    experts: int,
+    known: int,
     weights: torch.Tensor,
     out: torch.Tensor,
 ) -> None:
-    card, known = card_of(ids.device), experts if expert_map is None else len(expert_map)
+    card = card_of(ids.device)
     gguf_combine[(len(out), triton.cdiv(out.shape[1], SUM_COLUMNS))](
         *(results, ids, expert_map, weights, out, out.shape[1], known, ids.shape[1], SUM_COLUMNS),
         card.overlaps_launches,

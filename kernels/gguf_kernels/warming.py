@@ -9,6 +9,8 @@ from gguf_kernels.device import card_of, runs_triton
 from gguf_kernels.experts import Experts, fused_experts
 from gguf_kernels.linear import dense_matmul, fused_matmul
 from gguf_kernels.product import tuning
+from gguf_kernels.product.inputs import prepared
+from gguf_kernels.product.launch import compile_sums
 from gguf_kernels.unpacking import embedding
 from gguf_kernels.weight import PackedWeight
 
@@ -23,7 +25,15 @@ def _warm_dense(weight: PackedWeight, has_bias: bool) -> None:
     dense_matmul(_zeros(weight, 1, layout.width), weight, bias, _zeros(weight, 1, layout.rows))
     if layout.dtype != torch.float32:
         for tokens in tuning.token_tiles(card, layout):
-            fused_matmul(_zeros(weight, tokens, layout.width), weight, bias, _zeros(weight, tokens, layout.rows))
+            out = _zeros(weight, tokens, layout.rows)
+            fused_matmul(_zeros(weight, tokens, layout.width), weight, bias, out)
+            compile_sums(weight, out, bias)
+
+
+def _warm_activation(weight: PackedWeight, activation: str) -> None:
+    layout = weight.layout
+    for tile in (0, *tuning.token_tiles(card_of(weight.data.device), layout)):
+        prepared(_zeros(weight, 1, 2 * layout.width), layout, tile, layout.dtype, activation)
 
 
 def _warm_experts(layer: Experts, top: int) -> None:
@@ -32,22 +42,27 @@ def _warm_experts(layer: Experts, top: int) -> None:
     ids, weights = _zeros(weight, 1, top, dtype=torch.int32), _zeros(weight, 1, top, dtype=torch.float32)
     for tile in tuning.token_tiles(card_of(x.device), weight.layout):
         fused_experts(x, ids, weights, layer, tile, out)
-    for pairs in (routing.SMALL_CHUNK, routing.CHUNK, routing.CHUNK + 1):
-        routing.route(_zeros(weight, pairs, dtype=torch.int32), layer.expert_map, layer.held, tile)
+    for pairs in (*routing.CHUNKS, routing.CHUNKS[-1] + 1):
+        routing.route(_zeros(weight, pairs, dtype=torch.int32), layer.expert_map, layer.known, layer.held, tile)
 
 
 def warm_up(
     dense: Iterable[tuple[PackedWeight, bool]] = (),
     embeddings: Iterable[PackedWeight] = (),
     experts: Iterable[tuple[Experts, int]] = (),
+    gated: Iterable[tuple[PackedWeight, str]] = (),
 ) -> None:
     """Run each kernel once, on activations of each layout's dtype.
 
     `dense` pairs a weight with whether it has a bias, and `experts` pairs a layer with how many a token takes.
+    `gated` pairs those of the dense weights that take an activation with its name.
     """
     for weight, has_bias in {(weight.layout, has_bias): (weight, has_bias) for weight, has_bias in dense}.values():
         if runs_triton(weight.data.device):
             _warm_dense(weight, has_bias)
+    for weight, activation in gated:
+        if runs_triton(weight.data.device):
+            _warm_activation(weight, activation)
     for weight in embeddings:
         embedding(_zeros(weight, 1, dtype=torch.int64), weight, weight.layout.dtype)
     for layer, top in experts:

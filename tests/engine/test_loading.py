@@ -11,6 +11,7 @@ from vllm.model_executor.layers.fused_moe import FusedMoEFactory
 
 from gguf_core import decoder
 from gguf_core.engine.experts import GGUFExpertsMethod
+from gguf_core.engine.gating import GatedLinearMethod
 from gguf_core.engine.linear import GGUFEmbeddingMethod, GGUFLinearMethod
 from gguf_core.engine.packed import PackedMethod
 from gguf_core.errors import GGUFError
@@ -34,7 +35,10 @@ def assert_layers_match_the_twins(load, path):
     torch.manual_seed(0)
     for name, layer in packed_layers(model).items():
         method, dense = layer.quant_method, twin.get_submodule(name)
-        if isinstance(method, GGUFLinearMethod):
+        if isinstance(method, GatedLinearMethod):
+            x, act_fn = torch.randn(3, 2 * layer.input_size), twin.get_submodule(name.replace("down_proj", "act_fn"))
+            torch.testing.assert_close(layer(x), dense(act_fn(x)), rtol=0, atol=1e-4, msg=name)
+        elif isinstance(method, GGUFLinearMethod):
             x = torch.randn(3, layer.input_size)
             torch.testing.assert_close(layer(x), dense(x), rtol=0, atol=1e-4, msg=name)
         elif isinstance(method, GGUFEmbeddingMethod):
@@ -50,6 +54,13 @@ def test_every_family_loads_and_stays_quantized(load, name):
     tables = [parameter for key, parameter in model.named_parameters() if "embed_tokens" in key or "lm_head" in key]
     assert {table.dtype for table in tables} == {torch.uint8}
     assert any("lm_head" in key for key, _ in model.named_parameters()) != model.config.tie_word_embeddings
+
+
+@pytest.mark.parametrize(("name", "activation"), [("qwen35moe", "silu"), ("gemma3", "gelu_tanh")])
+def test_down_projections_take_over_the_activation(load, name, activation):
+    model, _ = load(model_file(name, "Q4_K_M"))
+    downs = [layer for key, layer in packed_layers(model).items() if key.endswith("down_proj")]
+    assert {layer.quant_method.activation for layer in downs} == {activation}
 
 
 def test_ten_types_within_fused_layers(load):

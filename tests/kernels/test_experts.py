@@ -4,7 +4,19 @@ import pytest
 import torch
 import torch.nn.functional as functional
 
-from gguf_kernels import FORMATS, Experts, Layout, PackedWeight, Segment, allocate, experts, routed_experts, warm_up
+from gguf_kernels import (
+    FORMATS,
+    Experts,
+    Layout,
+    PackedWeight,
+    Segment,
+    allocate,
+    experts,
+    routed_experts,
+    routing,
+    warm_up,
+)
+from gguf_kernels.device import runs_triton
 from tests.kernels.blocks import activations, assert_contract, assert_same_bits, random_weight
 from tests.kernels.compiling import nothing_compiles
 from tools.random_weights import BY_NAME, exact, random_rows
@@ -79,6 +91,17 @@ def test_activations_biases_and_a_map_of_the_experts_held(activation, device):
     assert not actual[[0, 9]].any()
 
 
+@pytest.mark.interpreted
+@pytest.mark.parametrize("pairs", [5, 100, 600])
+def test_routes_list_each_experts_pairs_in_order(pairs, device):
+    if not runs_triton(torch.device(device)):
+        pytest.skip("only Triton's path has routes")
+    ids = torch.randint(-1, 7, (pairs,), generator=torch.Generator().manual_seed(pairs), dtype=torch.int32)
+    runs = [(expert, run.tolist()) for expert in range(7) for run in torch.where(ids == expert)[0].split(8) if len(run)]
+    expected = [len(runs), *(value for expert, run in runs for value in (expert, *run, *[-1] * (8 - len(run))))]
+    assert routing.route(ids.to(device), None, 7, 7, tile=8)[: len(expected)].tolist() == expected
+
+
 def test_a_batch_of_only_padding_gives_zeros_and_no_tokens_give_no_rows(device):
     layer, _ = make_layer(*["Q4_K"] * 3, device)
     for tokens in (5, 0):
@@ -113,7 +136,7 @@ def test_after_the_warm_up_nothing_compiles_and_a_graph_follows_new_choices():
     layer, values = make_layer("Q4_K", "IQ4_XS", "Q6_K", "cuda", count=16, width=512, dtype=BF16)
     warm_up(experts=[(layer, 4)])
     with nothing_compiles():
-        for tokens in (1, 2, 16, 17, 50, 100, 1000):
+        for tokens in (1, 2, 16, 17, 50, 100, 200, 1000):
             x, (ids, weights) = activations(tokens, 512, dtype=BF16, device="cuda"), choose(tokens, 16, 4, "cuda")
             with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):  # capture fails if anything waits for the host
                 out = routed_experts(x, ids, weights, *layer)

@@ -45,10 +45,25 @@ def test_the_dense_path_works_in_chunks(dtype, device, monkeypatch):
     assert_product(*random_weight([("Q4_K", 200), ("Q6_K", 100)], 512, device), 9, dtype, bias=True)
 
 
+@pytest.mark.interpreted
+@pytest.mark.parametrize(
+    ("activation", "opening", "limit"),
+    [("silu", torch.nn.SiLU(), "64"), ("gelu_tanh", torch.nn.GELU("tanh"), "0"), ("gelu", torch.nn.GELU(), "64")],
+)
+def test_a_gated_activation_is_applied_on_the_way_in(activation, opening, limit, device, monkeypatch):
+    monkeypatch.setenv("VLLM_GGUF_MMQ_MAX_TOKENS", limit)
+    weight, values = random_weight([("Q8_0", 70)], 160, device)
+    x = activations(320, 5, dtype=torch.float16, device=device).T
+    gate, up = x.double().chunk(2, 1)
+    assert_contract(matmul(x, weight, activation=activation), opening(gate) * up @ values[0].double().T)
+
+
 @pytest.mark.parametrize(
     ("call", "error", "words"),
     [
-        (lambda x, weight: matmul(x[:, :64], weight), ValueError, "has 96 columns"),
+        (lambda x, weight: matmul(x[:, :64], weight), ValueError, "takes 96 columns"),
+        (lambda x, weight: matmul(x, weight, activation="silu"), ValueError, "takes 192 columns"),
+        (lambda x, weight: matmul(x, weight, activation="relu"), ValueError, "Unknown activation 'relu'"),
         (lambda x, weight: matmul(x.int(), weight), TypeError, "bfloat16, float16 or float32"),
         (lambda x, weight: matmul(x, weight, x[0, :5]), ValueError, r"bias .* \(6,\)"),
         (lambda x, weight: embedding(x[0], weight, BF16), TypeError, "int32 or int64"),
@@ -99,10 +114,13 @@ def test_the_settings_of_other_cards_are_right_on_this_one(capability, pretend):
 @pytest.mark.gpu
 def test_nothing_compiles_after_the_warm_up():
     weight, values = random_weight([("Q4_K", 4096), ("Q6_K", 2048)], 4096, "cuda", BF16)
-    warm_up(dense=[(weight, True)], embeddings=[weight])
+    warm_up(dense=[(weight, True)], embeddings=[weight], gated=[(weight, "silu")])
     with nothing_compiles():
         for tokens in (*range(1, 35), 48, 64, 65, 128, 129, 256, 300, 512, 1000, 1025, 4096):
             assert_product(weight, values, tokens, BF16, bias=True)
+            x = activations(tokens, 8192, dtype=BF16, device="cuda")
+            gated = torch.nn.functional.silu(x[:, :4096].double()) * x[:, 4096:]
+            assert_contract(matmul(x, weight, x.new_zeros(6144), "silu"), gated @ values[0].double().T)
             embedding(torch.arange(tokens + 1, device="cuda")[1:], weight, BF16)
 
 

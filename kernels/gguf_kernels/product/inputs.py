@@ -8,6 +8,7 @@ import triton.language as tl
 from gguf_kernels.device import card_of
 from gguf_kernels.formats import GROUP
 from gguf_kernels.layout import Layout
+from gguf_kernels.ops import aligned_copy
 from gguf_kernels.primitives import await_inputs
 from gguf_kernels.product import tuning
 from gguf_kernels.tiles import heads_of, input_column
@@ -20,6 +21,11 @@ ACTIVATIONS = {
 }
 """In torch, for devices without Triton. `_gated` has the same."""
 PROGRAM_TOKENS = 16
+
+
+def require_activation(name: str) -> None:
+    if name not in ACTIVATIONS:
+        raise ValueError(f"Unknown activation {name!r}. The known ones are {sorted(ACTIVATIONS)}")
 
 
 @triton.jit
@@ -56,7 +62,8 @@ def gguf_prepare(
     await_inputs(OVERLAP)
     x = tl.load(source, mask=held, other=0.0)
     if ACTIVATION is not None:
-        x = _gated(x, tl.load(source + width, mask=held, other=0.0), ACTIVATION).to(Out.dtype.element_ty)
+        x = _gated(x.to(tl.float32), tl.load(source + width, mask=held, other=0.0).to(tl.float32), ACTIVATION)
+        x = x.to(Out.dtype.element_ty)
     if OPERAND_ORDER:
         x = x.reshape(TOKENS, 4, 16, 2).permute(0, 2, 1, 3).reshape(TOKENS, 128)
     tl.store(Out + token * (steps * 128) + column, x, mask=token < tokens)
@@ -81,6 +88,8 @@ def prepared(
         x = aligned(x)
         if not reorder:
             return x
+    else:
+        x = aligned_copy(x, x.dtype)
     out = torch.empty(len(x), steps * 128, dtype=dtype, device=x.device)
     gguf_prepare[(triton.cdiv(len(x), PROGRAM_TOKENS) * steps,)](
         *(x, out, x.stride(0), layout.width, len(x), heads_of(layout if reorder else None)),

@@ -21,7 +21,7 @@ def accumulate(
     HEADS: tl.constexpr,
     TILING: tl.constexpr,
 ) -> tl.tensor:
-    X, x_stride, origin, tokens, outputs_per_input, _ = inputs
+    X, x_stride, origin, tokens, outputs_per_input, _, _ = inputs
     total = tl.full((TILING.rows, TILING.tokens), 0.0, tl.float32)
     row, token = indices_of(total, False)
     target = output_rows(origin, token, tokens)

@@ -21,7 +21,7 @@ def create(inputs: Words, READER: gl.constexpr, TILING: gl.constexpr) -> Words:
     STAGES: gl.constexpr = TILING.stages
     LAYOUT: gl.constexpr = TILING.ring_layout
     LINES: gl.constexpr = 1 if TILING.is_warpgroup else 2
-    X, x_stride, origin, tokens, outputs_per_input, _ = inputs
+    X, x_stride, origin, tokens, outputs_per_input, _, _ = inputs
     HALF: gl.constexpr = gl.bfloat16 if READER.halves.bf16 else gl.float16
     slots = gl.allocate_shared_memory(HALF, [STAGES, LINES * TILING.tokens, 128 // LINES], LAYOUT)
     if TILING.uses_tma:

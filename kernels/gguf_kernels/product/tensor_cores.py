@@ -14,7 +14,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from gguf_kernels.formats.codes import Words
 from gguf_kernels.indices import laid_out
 from gguf_kernels.product import ring
-from gguf_kernels.product.work import prefetch_head, tile_start
+from gguf_kernels.product.work import prefetch_head, prefetch_step, tile_start
 from gguf_kernels.tiles import load_step, operand_weights
 
 
@@ -57,7 +57,8 @@ def accumulate(
     if TILING.overlap:  # weights are constant, so only the activations have to wait
         if inputs[5]:
             gdc_wait()
-        gdc_launch_dependents()
+        if inputs[6]:
+            gdc_launch_dependents()
     for stage in gl.static_range(STAGES - 1):
         ring.fill(slots, stage, source, first_step + stage, stop_step, columns[0], READER, HEADS, TILING)
 
@@ -67,6 +68,8 @@ def accumulate(
     slot, free_slot, lap = 0, STAGES - 1, 0
     for step in range(first_step, stop_step):
         next_words = load_step(tile, row, group, gl.minimum(step + 1, stop_step - 1), columns, READER)
+        if TILING.streams:
+            prefetch_step(weights, step + 1 + TILING.prefetch, gl.minimum(stop_step, columns[0] // 4), READER, TILING)
         if TILING.is_warpgroup:
             for half in gl.static_range(2):
                 operand = _operand(words, row, table, READER, half, TOTAL)

@@ -30,6 +30,8 @@ class Tiling:
     """Whether the kernel may start, and prefetch, while the one before it still runs."""
     prefetch: int = 0
     """How many of a tile's first steps are asked into L2 at once."""
+    streams: bool = False
+    """Whether each step asks for one more, which pays only where a program is alone on its multiprocessor."""
 
     def __repr__(self) -> str:
         return "_".join(str(value) for value in vars(self).values())
@@ -45,6 +47,11 @@ class Tiling:
     @property
     def uses_tma(self) -> bool:
         return self.loop == "tma"
+
+    @property
+    def parts_at_once(self) -> int:
+        """How many parts of a tile a program has registers for."""
+        return max(1, min(8, 64 * 32 * self.warps // (self.rows * self.tokens)))
 
     @property
     def total_layout(self) -> Any:

@@ -14,6 +14,9 @@ from gguf_kernels.product.tiling import Tiling
 
 REGISTER_FILE, RESIDENT_WARPS, RESERVED_SHARED_BYTES = 65536, 48, 1024
 """Of one multiprocessor, on every card from sm_80 on. Each program has the reserved bytes on top of its own."""
+FEWEST_STEPS = 4
+EAGER_TILE = 16
+"""Up to this tile a layer waits for memory, and the sooner the next one asks for its weights, the better."""
 
 
 class Split(NamedTuple):
@@ -74,23 +77,32 @@ def _is_light(entry: Format) -> bool:
     return sum(max(32, bits) for bits in entry.planes) + entry.block_bits <= 224
 
 
-def _warp_tiling(entry: Format, tokens: int, size: float) -> Tiling:
+def _warp_tiling(entry: Format, tokens: int, size: float, routed: bool) -> Tiling:
     if entry.is_float or tokens > 16:
         return Tiling("warp", 64, tokens, 4, registers=255 if entry.is_float or tokens > 32 else 128)
-    # Two warps of 32 rows share the activations' loads: 38.3 against 43.4 at 34816 x 5120, 8.7 against 7.3 at 4096².
-    return Tiling("warp", 64, tokens, 2 if _is_light(entry) and size >= 150 else 4, prefetch=2)
+    if not _is_light(entry):
+        return Tiling("warp", 64, tokens, 4, prefetch=1)
+    # Warps of 32 rows share the activations' loads: 38.8 against 40.3 at 34816 x 5120, 6.8 against 6.4 at 2048 x 4096.
+    if tokens == 8 or routed:
+        return Tiling("warp", 64, tokens, 2 if size >= 100 else 4, prefetch=1)
+    return Tiling("warp", 128 if size >= 300 else 64, tokens, 4)
 
 
-def _warpgroup_tiling(entry: Format, tokens: int, routed: bool) -> Tiling:
-    loop, light = "warpgroup" if routed else "tma", _is_light(entry)
-    if tokens == 64 and routed and light:
-        return Tiling(loop, 128, 64, 4, registers=255)
-    if tokens <= 64:
-        return Tiling(loop, 64, tokens, 4, registers=128 if tokens == 32 or light else 168)
-    if tokens == 256:
-        return Tiling(loop, 128, 256, 8, registers=255)
-    # A lone program on a multiprocessor does better without TMA's barriers: 54 against 62 at 5120 x 17408.
-    return Tiling("warpgroup", 128, 128, 8, registers=255)
+def _warpgroup_tiling(entry: Format, tokens: int, size: float, routed: bool) -> Tiling:
+    light = _is_light(entry)
+    if routed:
+        if tokens == 64 and light:
+            return Tiling("warpgroup", 128, 64, 4, registers=255)
+        return Tiling("warpgroup", 64, tokens, 4, registers=128 if tokens == 32 or light else 168)
+    if tokens <= 64 and not (light and size >= 600):
+        return Tiling("tma", 64, tokens, 4, registers=128)
+    return {
+        32: Tiling("tma", 128, 32, 4, registers=168),
+        64: Tiling("tma", 128, 64, 8, registers=128),
+        # A lone program on a multiprocessor does better without TMA's barriers: 55 against 60 at 5120 x 17408.
+        128: Tiling("warpgroup", 128, 128, 8, registers=255),
+        256: Tiling("tma", 128, 256, 8, registers=255, prefetch=3, streams=True),
+    }[tokens]
 
 
 def uses_warpgroups(card: Card, layout: Layout, tile: int) -> bool:
@@ -103,10 +115,16 @@ def tiling(card: Card, layout: Layout, slab: Slab, tile: int, routed: bool) -> T
     if not card.ptx:
         return Tiling("portable", 64, tile, 4)
     if uses_warpgroups(card, layout, tile):
-        choice = _warpgroup_tiling(slab.format, tile, routed)
+        choice = _warpgroup_tiling(slab.format, tile, _size(card, layout), routed)
     else:
-        choice = _warp_tiling(slab.format, tile, _size(card, layout))
+        choice = _warp_tiling(slab.format, tile, _size(card, layout), routed)
     return replace(choice, overlap=True) if card.overlaps_launches else replace(choice, prefetch=0)
+
+
+@cache
+def summing_slice(matmul: Tiling) -> Tiling:
+    """The share of a tile that one program of `gguf_sum_parts` takes."""
+    return Tiling("portable", matmul.rows, 8, 4, overlap=matmul.overlap)
 
 
 def resident_programs(card: Card, warps: int, registers: int, shared_bytes: int) -> int:
@@ -127,17 +145,15 @@ def split(tiles: int, steps: int, tile: int, room: int, routed: bool) -> Split:
 
     If `routed`, `tiles` is only the most that there can be.
     """
-    fewest_steps = 4 if tile <= 16 else 8
-    if tiles >= room:
-        if routed:
-            return Split(room, shares_tiles=steps > fewest_steps)
-        idle_steps = -tiles % room / room * steps
-        return Split(tiles, shares_tiles=False) if idle_steps <= fewest_steps + 2 else Split(room)
-    # A program whose share lies within one tile starts its pipeline once, and hands in one part. That outweighs an
-    # emptier card where shares are short or parts are large.
-    even = max(1, min(room, tiles * steps // fewest_steps))
-    parts = max(count for count in range(1, max(1, even // tiles) + 1) if steps % count == 0)
-    enough = 0.6 if tile == 64 else 0.7 if tile > 64 or tiles * steps < 7 * room else 0.95
-    if tiles * parts >= enough * even:
-        return Split(tiles * parts, shares_tiles=parts > 1 or (routed and steps > fewest_steps))
-    return Split(even)
+    if tiles * steps * room >= 1 << 31:  # too many for `sharers`
+        return Split(room, shares_tiles=False)
+    may_share = routed and steps > (1 if tile <= 16 else 2) * FEWEST_STEPS
+    if routed and tiles >= room:
+        return Split(room, may_share)
+    parts = max(1, min(room // tiles, steps // FEWEST_STEPS))
+    aligned_steps = -(-tiles // room) * -(-steps // parts)
+    # A program that crosses from one tile to the next starts its pipeline twice, and stores two parts.
+    crossing = (1 if tile <= 32 else tile / 32 + 0.25) * (2 if parts == 1 else 1)
+    if max(tiles * steps / room, FEWEST_STEPS) + crossing < aligned_steps:
+        return Split(room)
+    return Split(tiles * parts, shares_tiles=parts > 1 or may_share)

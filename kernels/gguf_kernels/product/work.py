@@ -22,10 +22,17 @@ def divide(number: tl.tensor, divisor: tl.tensor) -> Words:
 
 
 @triton.jit
-def owner(unit: tl.tensor, share: tl.tensor, longer: tl.tensor) -> tl.tensor:
-    """The program that has `unit`, when the first `longer` programs take `share + 1` units and the others `share`."""
-    early = unit < longer * (share + 1)
-    return divide(tl.where(early, unit, unit - longer), share + early)[0]
+def first_unit(program: tl.tensor, programs: tl.tensor, units: tl.tensor) -> tl.tensor:
+    """`program * units // programs`, within 32 bits. If each tile has as many programs, none crosses a tile's end."""
+    share, rest = divide(units, programs)
+    program = tl.minimum(program, programs)
+    return program * share + divide(program * rest, programs)[0]
+
+
+@triton.jit
+def sharers(tile: tl.tensor, steps: tl.tensor, programs: tl.tensor, units: tl.tensor) -> Words:
+    """The first and the last program that have steps of `tile`. `programs * units` must fit 32 bits."""
+    return divide((tile * steps + 1) * programs - 1, units)[0], divide((tile + 1) * steps * programs - 1, units)[0]
 
 
 @triton.jit
@@ -73,3 +80,11 @@ def prefetch_head(
         if FORMAT.block_bits > 0:
             blocks = start + groups * words_before(FORMAT) + first * 2 * FORMAT.block_bits
             prefetch(blocks, (last - first + 1) * 8 * FORMAT.block_bits)
+
+
+@triton.jit
+def prefetch_step(weights: Words, step: tl.tensor, stop: tl.tensor, READER: tl.constexpr, TILING: tl.constexpr) -> None:
+    STEP_WORDS: tl.constexpr = 4 * words_before(READER.format)
+    TILES: tl.constexpr = TILING.rows // 64
+    for part in tl.static_range(TILES):
+        prefetch(tile_start(weights, part) + step * STEP_WORDS, tl.where(step < stop, STEP_WORDS * 4, 0))
