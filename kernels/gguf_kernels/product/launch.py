@@ -70,7 +70,7 @@ class _Parts(NamedTuple):
         piece = tuning.summing_slice(tiling)
         # Without a limit ptxas keeps to 32 registers, and loads the parts two at a time.
         options = {} if tiling.is_portable else {"maxnreg": 128}
-        gguf_sum_parts[(tiles, tiling.tokens // piece.tokens)](
+        gguf_sum_parts[(min(tiles, programs), tiling.tokens // piece.tokens)](
             *(slots, out, bias, out.shape[1], slab.first_row, slab.rows, len(out), slab.steps),
             *(
                 min(programs, tiles * slab.steps),

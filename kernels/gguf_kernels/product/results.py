@@ -11,7 +11,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from gguf_kernels.formats.codes import Words
 from gguf_kernels.indices import for_storing, indices_of
-from gguf_kernels.product.work import locate, output_rows, sharers
+from gguf_kernels.product.work import divide, first_unit, locate, output_rows, sharers
 
 
 @triton.jit
@@ -100,13 +100,17 @@ def gguf_sum_parts(
 ) -> None:
     """One `SLICE` of a tile of `TOKENS` tokens, unless one of the matmul's `programs` had all of that tile.
 
+    The grid counts the tiles. Where the programs are fewer it counts those, each for the tile in which it stopped.
     As with the matmul, only a layer's first launch `waits` at its start. If it `is_eager`, the next kernel may start
     even before that wait is over.
     """
     ROWS: tl.constexpr = SLICE.rows
-    tile, skipped = tl.program_id(0), tl.program_id(1) * SLICE.tokens
-    first, last = sharers(tile, steps, programs, tl.num_programs(0) * steps)
-    _, row_tile, origin = locate(tile, tl.cdiv(rows, ROWS), tl.cdiv(tokens, TOKENS), None, TOKENS)
+    index, skipped = tl.program_id(0), tl.program_id(1) * SLICE.tokens
+    row_tiles, token_tiles = tl.cdiv(rows, ROWS), tl.cdiv(tokens, TOKENS)
+    by_tile, units = programs >= row_tiles * token_tiles, row_tiles * token_tiles * steps
+    tile = tl.where(by_tile, index, divide(first_unit(index + 1, programs, units), steps)[0])
+    first, last = sharers(tile, steps, programs, units)
+    _, row_tile, origin = locate(tile, row_tiles, token_tiles, None, TOKENS)
     part = tl.zeros((SLICE.tokens // 2, 2 * ROWS), tl.float32)
     slot = _slot(Parts + skipped * ROWS, part, origin + skipped, tokens, SLICE)
     if SLICE.overlap:
@@ -115,7 +119,7 @@ def gguf_sum_parts(
         if waits != 0:
             gdc_wait()
         gdc_launch_dependents()
-    if first < last:
+    if (first < last) & (by_tile | (first == index)):
         column = first_row + row_tile * ROWS
         output, bias = (Y + column, y_stride, rows - row_tile * ROWS), None if Bias is None else Bias + column
         write(sum_parts(slot, first, last, ROWS * TOKENS, SLICE), output, bias, origin + skipped, tokens, SLICE)
