@@ -53,7 +53,10 @@ class Gemma4(Tower):
     def text_changes(self, text: Config) -> Config:
         """Not in the file: an image's tokens see one another, except in E2B and E4B, with their per-layer inputs."""
         published = None if text.get("hidden_size_per_layer_input") else "vision"
-        return {"use_bidirectional_attention": text.get("use_bidirectional_attention", published)}
+        return {
+            "use_bidirectional_attention": text.get("use_bidirectional_attention", published),
+            "pad_token_id": 0,  # transformers looks it up in place of an image's tokens
+        }
 
     def named_tokens(self) -> dict[str, str]:
         named = {key.removesuffix("_id"): token for key, token in self.markers.items()}
