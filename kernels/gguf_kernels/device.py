@@ -1,5 +1,6 @@
 """What the kernels need to know of a device, and the little that they keep on it."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache
 
@@ -69,14 +70,21 @@ def _describe(device: torch.device) -> Card:
     return Card(multiprocessors, found["max_shared_mem"], flops / bandwidth, capability)
 
 
+def _lasting_copy(values: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """A copy outside the caller's memory pool, which vLLM may discard when it sleeps. A pool serves only one thread."""
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(values.to, device).result()
+
+
 @cache
 def codebook(entry: Format, device: torch.device) -> torch.Tensor | None:
-    return torch.from_numpy(entry.table()).to(device) if entry.table else None
+    return _lasting_copy(torch.from_numpy(entry.table()), device) if entry.table else None
 
 
 @cache
 def _counter_pool(device: torch.device) -> tuple[torch.Tensor, dict[int, tuple[torch.Tensor, ...]]]:
-    return torch.zeros(STREAMS, CONCURRENT_LAUNCHES, MAX_PROGRAMS, dtype=torch.int32, device=device), {}
+    zeros = torch.zeros(STREAMS, CONCURRENT_LAUNCHES, MAX_PROGRAMS, dtype=torch.int32, device="cpu")
+    return _lasting_copy(zeros, device), {}
 
 
 def arrival_counters(device: torch.device) -> tuple[torch.Tensor, ...]:
