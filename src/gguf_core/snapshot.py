@@ -1,5 +1,6 @@
 """The snapshot: a checkpoint-style folder without weights, from which vLLM builds the model."""
 
+import dataclasses
 import functools
 import hashlib
 import inspect
@@ -20,6 +21,8 @@ from gguf_core.table import Config
 from gguf_core.tokenizer import check_tokenizer, stop_token_ids, write_tokenizer
 
 FORMAT_NAME = "gguf"
+RECIPE_FILE = "recipe.json"
+"""What another machine needs, besides the model, to build the same snapshot."""
 _SAMPLING_KEYS = {
     "temp": "temperature",
     "top_k": "top_k",
@@ -66,6 +69,8 @@ def build_snapshot(
             draft.mkdir()
             _write_json(draft / "config.json", token_ids | config)
             _write_json(draft / "generation_config.json", generation_config)
+            recipe = {"overrides": dataclasses.asdict(overrides), "with_tokenizer": with_tokenizer}
+            _write_json(draft / RECIPE_FILE, {"source": config["quantization_config"], **recipe})
             if with_tokenizer:
                 write_tokenizer(model, draft)
             draft.rename(folder)
@@ -83,12 +88,18 @@ def snapshot_plan(quantization_config: Mapping[str, Any]) -> Plan:
 
 @functools.cache
 def _plan_of(quantization_config: str) -> Plan:
-    source, extensions = json.loads(quantization_config), installed()
+    model, additions = snapshot_files(json.loads(quantization_config))
+    return _plan_with(model, additions.values())
+
+
+def snapshot_files(source: Mapping[str, Any]) -> tuple[ModelFiles, dict[str, Addition]]:
+    """Open the files that a snapshot's `quantization_config` names, and refuse any that has changed."""
+    extensions = installed()
     if missing := source["additions"].keys() - extensions.keys():
         cause = f"the plugin that adds {min(missing)!r} is not loaded in this worker"
         raise refusal(source["file"], cause, "Start again, with the same packages and VLLM_PLUGINS on every node")
-    additions = [Addition(extensions[name], _reopen(files)) for name, files in source["additions"].items()]
-    return _plan_with(_reopen(source), additions)
+    additions = {name: Addition(extensions[name], _reopen(files)) for name, files in source["additions"].items()}
+    return _reopen(source), additions
 
 
 def _plan_with(model: ModelFiles, additions: Iterable[Addition]) -> Plan:
@@ -103,7 +114,7 @@ def _identify(files: ModelFiles) -> Config:
     return {"file": str(files.path), "digest": files.digest}
 
 
-def _reopen(identity: Config) -> ModelFiles:
+def _reopen(identity: Mapping[str, Any]) -> ModelFiles:
     files = open_model(identity["file"])
     if files.digest != identity["digest"]:
         cause = "this is not the file that the engine was configured from"
