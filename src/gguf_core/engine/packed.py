@@ -48,7 +48,7 @@ class PackedMatrix:
         padding: int = 0,
     ) -> None:
         """`padding` rows, which stay unwritten, follow the last piece."""
-        self.pieces = pieces
+        self.pieces, self.device = pieces, torch.get_default_device()
         segments = [Segment(piece.weight.source.type.id, len(piece.rows)) for piece in pieces]
         segments[-1] = Segment(segments[-1].type, segments[-1].rows + padding)
         runs, cycle = cut_columns(pieces[0].weight, inputs)
@@ -61,8 +61,7 @@ class PackedMatrix:
         )
 
     def allocate(self) -> torch.nn.Parameter:
-        data = allocate(self.layout, torch.get_default_device())
-        return torch.nn.Parameter(data, requires_grad=False)
+        return torch.nn.Parameter(allocate(self.layout, self.device), requires_grad=False)
 
     def on(self, parameter: torch.Tensor) -> PackedWeight:
         """Built for each call, because offloading replaces a parameter's storage."""
@@ -70,7 +69,9 @@ class PackedMatrix:
 
     def fill(self, parameter: torch.Tensor, experts: range | None = None) -> None:
         """Pack the pieces. Of stacked weights, pack only `experts`."""
-        packed, row = self.on(parameter.data), 0
+        # The format depends on the device that computes, and an offloaded parameter may wait on another.
+        # After a deep sleep, the padding holds anything.
+        packed, row = self.on(parameter.data.to(self.device).zero_()), 0
         for weight, rows in (piece for piece in self.pieces if piece.rows):
             raw, scales = packed_rows(weight, rows), weight.scales
             if experts is None:
@@ -79,6 +80,7 @@ class PackedMatrix:
                 held = slice(experts.start, experts.stop, experts.step)
                 packed.write(raw[held], row=row, scale=scales[held] if scales else 1.0)
             row += len(rows)
+        parameter.data.copy_(packed.data)
 
 
 def require_shape(weights: Sequence[Weight], shape: tuple[int, ...]) -> None:
