@@ -5,6 +5,7 @@ python -m benchmarks.synthetic qwen35-27b [FILE]
 
 import argparse
 import math
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -69,8 +70,8 @@ def synthetic_file(name: str) -> Path:
     return cached(f"synthetic/{name}.gguf", lambda path: write(MODELS[name], path))
 
 
-def write(model: Shape, path: Path, tokenizer: dict[str, Any] | None = None) -> None:
-    """`tokenizer` is metadata to use in place of the made-up vocabulary."""
+def write(model: Shape, path: Path, tokenizer: dict[str, Any] | None = None, hollow: bool = False) -> None:
+    """`tokenizer` is metadata to use in place of the made-up vocabulary. A `hollow` file is zeros that take no disk."""
     tensors = list(list_tensors(model))
     writer = gguf.GGUFWriter(path, model.architecture)
     for key, value in _hyperparameters(model).items():
@@ -88,6 +89,9 @@ def write(model: Shape, path: Path, tokenizer: dict[str, Any] | None = None) -> 
     writer.write_ti_data_to_file()
     writer.close()
 
+    if hollow:
+        os.truncate(path, path.stat().st_size + sum(tensor.nbytes + writer.data_alignment for tensor in tensors))
+        return
     random = np.random.default_rng(0)
     pools = {kind: _random_blocks(kind, random) for kind in _BLOCK_SCALES}
     with path.open("ab") as file:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from gguf_core.errors import refusal
+from gguf_core.errors import GGUFError, refusal
 from gguf_core.plan import Weight
 from gguf_core.table import HeadCycle
 
@@ -21,6 +21,15 @@ def share(total: int, held: int, rank: int, ranks: int) -> range:
     """This rank's `held` out of `total`. Neighbours hold the same where there is too little."""
     start = rank * (total // held) // ranks * held
     return range(start, start + held)
+
+
+def expert_share(down: Weight, rank: int, ranks: int) -> range:
+    """This rank's part of each expert's inner width. Only our kernels see it, so the parts need not be equal."""
+    total = down.entry.shape[-1]
+    steps = -(-total // _COLUMN_STEP)
+    if steps < ranks:
+        raise _unsplittable(down, ranks)
+    return range(rank * steps // ranks * _COLUMN_STEP, min((rank + 1) * steps // ranks * _COLUMN_STEP, total))
 
 
 def output_rows(totals: Sequence[int], held: Sequence[int], rank: int, ranks: int) -> list[range]:
@@ -59,7 +68,11 @@ def cut_columns(weight: Weight, inputs: range) -> tuple[tuple[range, ...], HeadC
         whole_groups = cycle.groups % (total // len(inputs)) == 0
         cycle = HeadCycle((stop - start) // cycle.width, cycle.width)
     if not whole_groups or (len(runs[0]) % _COLUMN_STEP and not weight.source.type.is_float):
-        cause = f"the {total} columns of {weight.source.name!r} cannot be split over {total // len(inputs)} ranks"
-        remedy = "Lower --tensor-parallel-size, or for experts add --enable-expert-parallel"
-        raise refusal(weight.source.path, cause, remedy)
+        raise _unsplittable(weight, total // len(inputs))
     return runs, cycle
+
+
+def _unsplittable(weight: Weight, ranks: int) -> GGUFError:
+    cause = f"the {weight.entry.shape[-1]} columns of {weight.source.name!r} cannot be split over {ranks} ranks"
+    remedy = "Lower --tensor-parallel-size, or for experts add --enable-expert-parallel"
+    return refusal(weight.source.path, cause, remedy)

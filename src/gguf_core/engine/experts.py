@@ -11,7 +11,7 @@ from gguf_core.engine.packed import KernelUses, PackedMatrix, PackedMethod, requ
 from gguf_core.engine.reading import dense_values
 from gguf_core.errors import refusal
 from gguf_core.plan import Weight
-from gguf_core.slicing import Piece, share
+from gguf_core.slicing import Piece, expert_share
 
 _ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "swigluoai")
 _UNSUPPORTED_SETTINGS = (
@@ -44,7 +44,7 @@ class GGUFExpertsMethod(PackedMethod, FusedMoEMethodBase):
         gate, up, down = self.matrices
         width = intermediate_size_per_partition * self.moe.tp_size
         require_shape([gate, up], (layer.global_num_experts, 2 * width, hidden_size))
-        self.held = share(width, intermediate_size_per_partition, self.moe.tp_rank, self.moe.tp_size)
+        self.held = expert_share(down, self.moe.tp_rank, self.moe.tp_size)
         hidden = range(hidden_size)
         pieces = [Piece(gate, self.held), Piece(up, self.held)]
         self.gate_up = PackedMatrix(pieces, hidden, params_dtype, num_experts)
