@@ -12,15 +12,17 @@ from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.model_executor.model_loader.utils import device_loading_context
 from vllm.model_executor.model_loader.weight_utils import default_weight_loader
-from vllm.model_executor.models.utils import PPMissingLayer, StageMissingLayer
 from vllm.platforms import current_platform
 
 import gguf_kernels
 from gguf_core.engine.filling import fill_layers
+from gguf_core.engine.lora import load_adapter
 from gguf_core.engine.names import canonical
 from gguf_core.engine.packed import KernelUses, PackedMethod, config_mismatch
-from gguf_core.engine.patches import embeddings_built_with
+from gguf_core.engine.patches import claim_adapters, embeddings_built_with
 from gguf_core.engine.reading import checkpoint_tensors
+from gguf_core.engine.stages import absent_prefixes
+from gguf_core.engine.workers import require_same_files
 from gguf_core.errors import refusal
 from gguf_core.plan import Weight
 from gguf_core.snapshot import FORMAT_NAME, snapshot_files, snapshot_plan
@@ -36,6 +38,10 @@ class GGUFLoader(BaseModelLoader):
 
     def load_model(self, vllm_config: Any, model_config: Any, prefix: str = "") -> Any:
         if model_config.quantization == FORMAT_NAME:
+            if model_config.runner_type != "draft":  # which only some ranks load
+                require_same_files(model_config.hf_config.quantization_config)
+            if vllm_config.lora_config:
+                claim_adapters(load_adapter)
             return super().load_model(vllm_config, model_config, prefix)
         # A drafter inherits its target's loader and quantization, also when it is an ordinary checkpoint.
         stock, vllm_config = self._stock_config(), copy.copy(vllm_config)
@@ -129,7 +135,9 @@ def _packed_layers(model: torch.nn.Module) -> list[PackedLayer]:
 
 def _dense_weights(model: torch.nn.Module, weights: Iterable[Weight], layers: Iterable[PackedLayer]) -> list[Weight]:
     packed = {weight.entry.checkpoint for _, method in layers for weight in method.weights}
-    return [weight for weight in _held_here(model, weights) if weight.entry.checkpoint not in packed]
+    absent = absent_prefixes(model)
+    held = (weight for weight in weights if not canonical(weight.entry.checkpoint).startswith(absent))
+    return [weight for weight in held if weight.entry.checkpoint not in packed]
 
 
 def _compile_kernels(layers: Iterable[PackedLayer]) -> None:
@@ -149,16 +157,6 @@ def _warm_up(layers: Iterable[PackedLayer]) -> None:
     for layer, method in layers:
         method.declare_kernels(layer, uses)
     gguf_kernels.warm_up(dense=uses.dense, embeddings=uses.embeddings, experts=uses.experts)
-
-
-def _held_here(model: torch.nn.Module, weights: Iterable[Weight]) -> Iterator[Weight]:
-    """Leave out the weights of modules that are on another pipeline rank, or switched off."""
-    absent = tuple(
-        f"{canonical(name)}."
-        for name, module in model.named_modules(remove_duplicate=False)
-        if isinstance(module, PPMissingLayer | StageMissingLayer)
-    )
-    return (w for w in weights if not canonical(w.entry.checkpoint).startswith(absent))
 
 
 def _dense_tensors(model: torch.nn.Module, weights: Iterable[Weight]) -> Iterator[tuple[str, torch.Tensor]]:

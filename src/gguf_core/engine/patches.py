@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from vllm.config import VllmConfig
 from vllm.engine import arg_utils
 
 from gguf_core.engine.claiming import names_gguf_model
@@ -34,11 +35,36 @@ def _after_rewriting(method: Callable[..., Any]) -> Callable[..., Any]:
     def wrapper(engine_args: arg_utils.EngineArgs, *args: Any, **kwargs: Any) -> Any:
         if names_gguf_model(engine_args):
             from gguf_core.engine.arguments import point_at_snapshot
+            from gguf_core.engine.features import settle_features
 
             point_at_snapshot(engine_args)
-        return method(engine_args, *args, **kwargs)
+            settle_features(engine_args)
+        config = method(engine_args, *args, **kwargs)
+        if isinstance(config, VllmConfig) and config.model_config.quantization == "gguf":
+            from gguf_core.engine.workers import attach_recipes
+
+            attach_recipes(config)
+        return config
 
     return wrapper
+
+
+@functools.cache
+def claim_adapters(load_adapter: Callable[..., Any]) -> None:
+    """In this worker, have `load_adapter` wrap the loading of a GGUF model's LoRA adapters."""
+    from vllm.lora.worker_manager import WorkerLoRAManager
+
+    original = WorkerLoRAManager._load_adapter
+
+    @functools.wraps(original)
+    def load(worker: Any, lora_request: Any) -> Any:
+        manager = worker._adapter_manager
+        source = getattr(manager.model.config, "quantization_config", None) or {}
+        if source.get("quant_method") != "gguf":
+            return original(worker, lora_request)
+        return load_adapter(functools.partial(original, worker), lora_request, manager, source)
+
+    WorkerLoRAManager._load_adapter = load
 
 
 @contextlib.contextmanager
