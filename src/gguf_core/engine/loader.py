@@ -21,6 +21,7 @@ from gguf_core.engine.names import canonical
 from gguf_core.engine.packed import KernelUses, PackedMethod, config_mismatch
 from gguf_core.engine.patches import claim_adapters, embeddings_built_with
 from gguf_core.engine.reading import checkpoint_tensors
+from gguf_core.engine.sparing import spare_the_card
 from gguf_core.engine.stages import absent_prefixes
 from gguf_core.engine.workers import require_same_files
 from gguf_core.errors import refusal
@@ -126,6 +127,7 @@ def load_planned(model: Any, weights: list[Weight]) -> None:
         raise config_mismatch(weights[0], f"no tensor fills the parameter {empty[0]!r}{more}")
 
     _compile_kernels(layers)
+    spare_the_card(layers)
 
 
 def _packed_layers(model: torch.nn.Module) -> list[PackedLayer]:
