@@ -31,6 +31,7 @@ import psutil
 from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 
+from benchmarks.projector import TowerShape, write_projector
 from benchmarks.synthetic import MODELS, synthetic_file
 
 _NAME, _LONGEST_REPLY, _PATIENCE = "model", 128, 900
@@ -216,6 +217,15 @@ def serving(model: str, flags: list[str], log: Path) -> Iterator[tuple[str, psut
         process.wait()
 
 
+def reference_for(model: str, images: bool, scratch: Path) -> str:
+    if model not in MODELS:
+        return os.path.abspath(model) if os.path.exists(model) else model
+    (path := scratch / "model.gguf").symlink_to(synthetic_file(model))
+    if images:
+        write_projector(TowerShape(MODELS[model].hidden), scratch / "mmproj-F16.gguf")
+    return str(path)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", help=f"a GGUF reference, or one of {', '.join(MODELS)}")
@@ -224,17 +234,17 @@ def main() -> None:
     parser.add_argument("--clients", type=int, default=64)
     parser.add_argument("--longest-prompt", type=int, default=4000, help="in tokens")
     parser.add_argument("--drafts", type=int, default=3, help="MTP's tokens a step, or 0 for a model without it")
-    parser.add_argument("--images", action="store_true", help="the model needs its projector beside it")
+    parser.add_argument("--images", action="store_true", help="a file needs its projector; Qwen3.5 shapes get one")
     parser.add_argument("--log", type=Path, help="the server's; by default a temporary file")
     options = parser.parse_intermixed_args()
-    model = str(synthetic_file(options.model)) if options.model in MODELS else options.model
-    model = os.path.abspath(model) if os.path.exists(model) else model
     speculation = json.dumps({"method": "mtp", "num_speculative_tokens": options.drafts})
     flags = [*(["--speculative-config", speculation] if options.drafts else []), *options.flags]
     log = options.log or Path(tempfile.mkdtemp(prefix="soak-"), "server.log")
     print(f"The server's log is {log}", file=sys.stderr)
-    with serving(model, flags, log) as (url, server):
-        rows = asyncio.run(soak(url, server, log, options))
+    with tempfile.TemporaryDirectory() as scratch:
+        model = reference_for(options.model, options.images, Path(scratch))
+        with serving(model, flags, log) as (url, server):
+            rows = asyncio.run(soak(url, server, log, options))
     print(f"| After {options.seconds:.0f} s of {options.clients} clients | Found | |\n|---|---|---|")
     for row in rows:
         print(f"| {row.what} | {row.found} | {'' if row.passes else 'FAILS'} |")

@@ -1,4 +1,4 @@
-"""Build vLLM's layers for any tensor-parallel rank in one process. Such layers cannot exchange their results."""
+"""Build vLLM's layers for any rank in one process. Such layers cannot exchange their results."""
 
 import contextlib
 import tempfile
@@ -24,11 +24,13 @@ def one_process(config: Any) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def numbered(rank: int, ranks: int) -> Iterator[None]:
-    """Layers take their rank and the number of ranks from the group when they are built."""
-    group = distributed.get_tp_group()
-    group.rank_in_group, group.world_size = rank, ranks
+def numbered(rank: int, ranks: int, replicas: int = 1) -> Iterator[None]:
+    """Layers take their rank from the groups when they are built. The ranks form `replicas` data-parallel engines."""
+    tensor, data = distributed.get_tp_group(), distributed.get_dp_group()
+    tensor.world_size, data.world_size = ranks // replicas, replicas
+    data.rank_in_group, tensor.rank_in_group = divmod(rank, tensor.world_size)
     try:
         yield
     finally:
-        group.rank_in_group, group.world_size = 0, 1
+        for group in (tensor, data):
+            group.rank_in_group, group.world_size = 0, 1

@@ -30,8 +30,8 @@ def has_packed_experts(plan: Plan) -> bool:
 
 def dense_targets(plan: Plan) -> list[str]:
     """The last names of the decoder's linear layers, without routers and routed experts."""
-    matrices = (weight.entry for weight in plan.weights.values() if _is_linear(weight) and weight.is_packable)
-    layers = (entry for entry in matrices if entry.gguf.startswith("blk.") and ".ffn_gate_inp" not in entry.gguf)
+    matrices = (weight.entry for weight in plan.weights.values() if _is_linear(weight))
+    layers = (entry for entry in matrices if entry.gguf.startswith("blk.") and ".ffn_gate_inp." not in entry.gguf)
     return sorted({entry.checkpoint.split(".")[-2] for entry in layers})
 
 

@@ -131,10 +131,14 @@ def test_what_cannot_work_is_refused_by_name(configure, arguments, cause):
         configure(model_file("qwen35moe", "Q4_K_M"), **arguments)
 
 
-@pytest.mark.skipif(HAS_TRITON, reason="a fault of the runner that vLLM takes without Triton")
-def test_an_eager_pipeline_is_refused_on_a_cpu(configure):
-    with pytest.raises(GGUFError, match="first request of a pipeline with --enforce-eager"):
-        configure(model_file("qwen3", "Q4_K_M"), pipeline_parallel_size=2)
+@pytest.mark.skipif(HAS_TRITON, reason="faults of the CPU back end")
+@pytest.mark.parametrize(("flag", "cause"), [
+    ("pipeline_parallel_size", "first request of a pipeline with --enforce-eager"),
+    ("data_parallel_size", "cannot share experts under --data-parallel-size"),
+])  # fmt: skip
+def test_what_would_fail_at_the_first_request_on_a_cpu_is_refused(configure, flag, cause):
+    with pytest.raises(GGUFError, match=cause):
+        configure(model_file("qwen3moe"), **{flag: 2})
 
 
 def test_a_float_file_keeps_what_only_quantized_weights_rule_out(configure):

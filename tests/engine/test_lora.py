@@ -31,7 +31,7 @@ def renamed(adapter, folder, old, new):
 @pytest.mark.parametrize(("family", "targets", "arguments"), [
     pytest.param("llama", WITH_EMBEDDING, {"lora_target_modules": WITH_EMBEDDING, "enforce_eager": True}, id="llama"),
     pytest.param("qwen35", HYBRID, {}, id="qwen35"),
-    pytest.param("qwen3moe", ATTENTION, {"enforce_eager": True}, id="qwen3moe"),
+    pytest.param("qwen35moe", HYBRID, {}, id="qwen35moe"),
     pytest.param("llama", LINEAR, {}, id="compiled", marks=pytest.mark.gpu),
     pytest.param("llama", LINEAR, {"tensor_parallel_size": 2}, id="tensor parallel", marks=on_cpu),
 ])  # fmt: skip

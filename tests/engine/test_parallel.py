@@ -69,11 +69,11 @@ def test_two_ranks_score_as_one(one_rank, family, mode, tmp_path):
 
 
 @slow
-@pytest.mark.parametrize("arguments", [{}, {"enable_expert_parallel": True}], ids=["split experts", "whole experts"])
-def test_data_parallel_ranks_that_share_their_experts_score_as_one(one_rank, arguments, tmp_path, monkeypatch):
+def test_data_parallel_copies_score_as_one(one_rank, tmp_path, monkeypatch):
+    """This back end cannot share experts among such ranks. `test_slices.py` has our part of that."""
     monkeypatch.setenv(*next(iter(TWO_CORES.items())))
-    settings = {"dtype": "float32", "data_parallel_size": 2, "max_logprobs": 1024, **arguments}
-    sequences = one_rank("qwen3moe")["base"]["sequences"][1:]
+    settings = {"dtype": "float32", "data_parallel_size": 2, "max_logprobs": 1024, "api_server_count": 1}
+    sequences = one_rank("qwen3")["base"]["sequences"][1:]
 
     def score(index):
         reply = server.client.completions.create(
@@ -86,7 +86,7 @@ def test_data_parallel_ranks_that_share_their_experts_score_as_one(one_rank, arg
         steps = reply.choices[0].prompt_logprobs[1:]
         return torch.tensor([[step[str(token)]["logprob"] for token in range(1024)] for step in steps])
 
-    with serve(quantized("qwen3moe"), tmp_path, **settings) as server, ThreadPoolExecutor(2) as clients:
+    with serve(quantized("qwen3"), tmp_path, **settings) as server, ThreadPoolExecutor(2) as clients:
         scores = list(clients.map(score, range(len(sequences))))
         assert all(server.metric("vllm:prompt_tokens_total", engine=engine) for engine in "01")
     torch.testing.assert_close(scores, [values for _, values in sequences], rtol=0, atol=1e-3)

@@ -39,11 +39,11 @@ class Ranks:
         weights = self.config.quant_config.weights
         return [dense_values(weights[f"{module}.weight"]).to(DEVICE, torch.float64) for module in modules]
 
-    def build(self, ranks, layer_class, prefix, *sizes, **options):
+    def build(self, ranks, layer_class, prefix, *sizes, replicas=1, **options):
         layers = []
         for rank in range(ranks):
             self.config.compilation_config.static_forward_context.clear()
-            with numbered(rank, ranks), set_default_torch_dtype(DTYPE), torch.device(DEVICE):
+            with numbered(rank, ranks, replicas), set_default_torch_dtype(DTYPE), torch.device(DEVICE):
                 layer = layer_class(*sizes, **options, quant_config=self.config.quant_config, prefix=prefix)
             layers.append(layer := getattr(layer, "routed_experts", layer))
             assert {parameter.dtype for parameter in layer.quant_method.load(layer)} == {torch.uint8}
@@ -120,14 +120,14 @@ class Ranks:
         sizes = {"num_experts": experts, "top_k": TOP, "hidden_size": hidden, "intermediate_size": width}
         for whole_experts in (False, True):
             self.config.parallel_config.enable_expert_parallel = whole_experts
-            for ranks in (2, 4, 8):
-                layers = self.build(ranks, FusedMoEFactory, module, **sizes)
+            for ranks, replicas in ((2, 1), (4, 1), (8, 1), (2, 2), (8, 2)):
+                layers = self.build(ranks, FusedMoEFactory, module, replicas=replicas, **sizes)
                 assert all((layer.expert_map is not None) == whole_experts for layer in layers)
                 for x, weights, ids, expected in cases:
                     total = sum(
                         layer.quant_method.apply(layer, x, weights, ids, None, None).double() for layer in layers
                     )
-                    assert_close(total, expected, module, ranks, whole_experts)
+                    assert_close(total, expected, module, ranks, replicas, whole_experts)
 
 
 def assert_close(actual, expected, *where):

@@ -73,6 +73,8 @@ def _conflicts(args: EngineArgs, plan: Plan) -> Iterator[tuple[str, str]]:
         yield from _head_conflicts(args)
     if has_packed_experts(plan):
         yield from _expert_conflicts(args, plan)
+    if args.data_parallel_size > 1 and current_platform.is_cpu() and any(".experts." in name for name in plan.weights):
+        yield "on a CPU, vLLM cannot share experts under --data-parallel-size", "Use --tensor-parallel-size"
 
 
 def _has_older_cpu_runner() -> bool:

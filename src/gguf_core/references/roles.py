@@ -19,7 +19,7 @@ class Role(Enum):
 
 
 _REMEDIES = {
-    Role.ADAPTER: "Merge it into its base model with llama-export-lora, and serve the result",
+    Role.ADAPTER: "Serve its base model, with --enable-lora --lora-modules NAME=FILE",
     Role.IMPORTANCE: "Serve a file that was quantized with it",
     Role.MODEL: "Name the right file",
 }
