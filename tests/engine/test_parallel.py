@@ -26,8 +26,14 @@ MODES = {
 }
 
 
+SHAPES = {
+    "llama": {"intermediate_size": 768},
+    "qwen35moe": {"layer_types": ["linear_attention", "full_attention"] * 2},  # each stage needs an attention layer
+}
+
+
 def quantized(family):
-    return model_file(family, "Q4_K_M", **({"intermediate_size": 768} if family == "llama" else {}))
+    return model_file(family, "Q4_K_M", **SHAPES.get(family, {}))
 
 
 @pytest.fixture(scope="module")
@@ -95,5 +101,6 @@ def test_data_parallel_copies_score_as_one(one_rank, tmp_path, monkeypatch):
 @slow
 def test_mtp_drafts_on_the_last_rank_of_a_pipeline(tmp_path, monkeypatch):
     monkeypatch.setenv(*next(iter(TWO_CORES.items())))
+    monkeypatch.setenv("VLLM_PP_LAYER_PARTITION", "2,0")  # each stage needs attention, and the drafter has its own
     model = reciting_model(tmp_path, "Q4_K_M", experts=True)
     assert first_draft_acceptance(model, tmp_path, mtp(2), **MODES["pipeline"]) >= 0.9

@@ -112,7 +112,7 @@ class Ranks:
         experts, width, hidden = gate.shape
         cases = []
         for x in self.inputs(hidden):
-            scores = activations(len(x), experts, dtype=torch.float32, device=DEVICE, seed=2).softmax(1)
+            scores = activations(len(x), experts, dtype=torch.float32, device=DEVICE, seed=2).div(4).softmax(1)
             weights, ids = scores.topk(TOP)
             results = (torch.nn.functional.silu(x.double() @ gate.mT) * (x.double() @ up.mT)) @ down.mT
             expected = torch.einsum("te,eth->th", torch.zeros_like(scores).scatter(1, ids, weights).double(), results)
