@@ -57,10 +57,9 @@ class Meter:
 
 
 class Load:
-    def __init__(self, http: httpx.AsyncClient, longest_prompt: int, images: bool, greedy: bool) -> None:
+    def __init__(self, http: httpx.AsyncClient, longest_prompt: int, images: bool) -> None:
         self.http, self.longest_prompt, self.random = http, longest_prompt, random.Random(0)
         self.images = [_image_url(size) for size in _IMAGE_SIZES] if images else []
-        self.samplings = [_GREEDY] if greedy else [_GREEDY, _SAMPLED]
         self.shared_prefix = self._tokens(longest_prompt)
         self.counts: collections.Counter[str] = collections.Counter()
         self.errors: list[str] = []
@@ -78,7 +77,7 @@ class Load:
     async def _request(self) -> None:
         route, body = self._chat() if self.images and self.random.random() < 0.2 else self._completion()
         body |= {"model": _NAME, "max_tokens": self.random.randint(1, _LONGEST_REPLY), "ignore_eos": True}
-        body |= self.random.choice(self.samplings)
+        body |= self.random.choice([_GREEDY, _SAMPLED])
         chance = self.random.random()
         if chance < 0.05:  # while it waits, or during its prompt
             with contextlib.suppress(TimeoutError):
@@ -164,7 +163,7 @@ async def idle_memory(http: httpx.AsyncClient, server: psutil.Process) -> dict[s
 async def soak(url: str, server: psutil.Process, log: Path, options: argparse.Namespace) -> list[Row]:
     limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
     async with httpx.AsyncClient(base_url=url, timeout=_PATIENCE, limits=limits, trust_env=False) as http:
-        load, started = Load(http, options.longest_prompt, options.images, options.greedy), log.stat().st_size
+        load, started = Load(http, options.longest_prompt, options.images), log.stat().st_size
         await load.run(options.clients, options.seconds / 5)
         before = await idle_memory(http, server)
         await load.run(options.clients, options.seconds * 4 / 5)
@@ -239,7 +238,6 @@ def main() -> None:
     parser.add_argument("--longest-prompt", type=int, default=4000, help="in tokens")
     parser.add_argument("--drafts", type=int, default=3, help="MTP's tokens a step, or 0 for a model without it")
     parser.add_argument("--images", action="store_true", help="a file needs its projector; Qwen3.5 shapes get one")
-    parser.add_argument("--greedy", action="store_true", help="vLLM 0.32 on a CPU cannot sample with a drafter")
     parser.add_argument("--log", type=Path, help="the server's; by default a temporary file")
     options = parser.parse_intermixed_args()
     speculation = json.dumps({"method": "mtp", "num_speculative_tokens": options.drafts})

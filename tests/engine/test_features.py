@@ -1,6 +1,7 @@
 """Sleep, offloading and prefix caching leave the output as it is, and what cannot work is refused by name."""
 
 import functools
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -139,6 +140,18 @@ def test_what_cannot_work_is_refused_by_name(configure, arguments, cause):
 def test_what_would_fail_at_the_first_request_on_a_cpu_is_refused(configure, flag, cause):
     with pytest.raises(GGUFError, match=cause):
         configure(model_file("qwen3moe"), **{flag: 2})
+
+
+@pytest.mark.skipif(HAS_TRITON, reason="a fault of the CPU back end")
+def test_drafted_positions_are_sampled_with_their_requests_settings(load):
+    from vllm.v1.sample import rejection_sampler
+
+    load(model_file("qwen35", "Q4_K_M"), speculative_config=mtp(2))
+    settings = SimpleNamespace(all_greedy=False, temperature=torch.tensor([0.5, 4.0, 0.0]), top_p=None)
+    settings.top_k = torch.tensor([2, 1, 3], dtype=torch.int32)
+    logits, ends = torch.tensor([[1.0, 2.0, 3.0]] * 3), torch.tensor([2, 2, 3], dtype=torch.int32)
+    expected = torch.tensor([[-torch.inf, 4, 6], [-torch.inf, 4, 6], [1, 2, 3]])
+    assert torch.equal(rejection_sampler.apply_sampling_constraints(logits, ends, settings), expected)
 
 
 def test_a_float_file_keeps_what_only_quantized_weights_rule_out(configure):

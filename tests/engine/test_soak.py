@@ -32,9 +32,7 @@ def soak(monkeypatch, tmp_path):
 
 @pytest.mark.slow
 def test_a_model_with_mtp_and_a_tower_passes(soak, tmp_path):
-    assert (
-        soak(SEERS["qwen35"].place(tmp_path, "Q4_K_M"), "--images", *([] if ON_GPU else ["--greedy"])).returncode == 0
-    )
+    assert soak(SEERS["qwen35"].place(tmp_path, "Q4_K_M"), "--images").returncode == 0
 
 
 @pytest.mark.slow

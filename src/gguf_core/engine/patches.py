@@ -67,6 +67,17 @@ def claim_adapters(load_adapter: Callable[..., Any]) -> None:
     WorkerLoRAManager._load_adapter = load
 
 
+def mend_sampling_of_drafts() -> None:
+    """Without Triton, vLLM 0.32 leaves the temperature, top-k and top-p of drafted positions uninitialized."""
+    from vllm.v1.sample import rejection_sampler
+
+    def expand(x: Any, cu_num_tokens: Any, num_tokens: int, replace_from: int = 0, replace_to: int = 0) -> Any:
+        counts = cu_num_tokens.diff(prepend=cu_num_tokens.new_zeros(1))
+        return x.masked_fill(x == replace_from, replace_to).repeat_interleave(counts, output_size=num_tokens)
+
+    rejection_sampler.expand_batch_to_tokens = expand
+
+
 @contextlib.contextmanager
 def embeddings_built_with(quant_config: Any) -> Iterator[None]:
     """Give `quant_config` to every embedding and head. Some models build theirs without one."""
