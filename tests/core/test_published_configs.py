@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import pytest
 from transformers import AutoConfig
 
 from gguf_core.families import find_family
@@ -45,6 +46,35 @@ METADATA_27B = {
     "ssm.time_step_rank": 48,
     "ssm.inner_size": 6144,
 }
+# The text_config of Qwen3.5-35B-A3B and Qwen3.6-35B-A3B, likewise. They have no intermediate_size or norm_topk_prob.
+QWEN_35B = {key: value for key, value in QWEN_27B.items() if key != "intermediate_size"} | {
+    "hidden_size": 2048,
+    "layer_types": (["linear_attention"] * 3 + ["full_attention"]) * 10,
+    "linear_num_value_heads": 32,
+    "model_type": "qwen3_5_moe_text",
+    "moe_intermediate_size": 512,
+    "num_attention_heads": 16,
+    "num_experts": 256,
+    "num_experts_per_tok": 8,
+    "num_hidden_layers": 40,
+    "num_key_value_heads": 2,
+    "shared_expert_intermediate_size": 512,
+}
+METADATA_35B = {
+    "block_count": 41,
+    "context_length": 262144,
+    "embedding_length": 2048,
+    "attention.head_count": 16,
+    "attention.head_count_kv": 2,
+    "attention.recurrent_layers": [True, True, True, False] * 10 + [False],
+    "expert_count": 256,
+    "expert_used_count": 8,
+    "expert_feed_forward_length": 512,
+    "expert_shared_feed_forward_length": 512,
+    "ssm.group_count": 16,
+    "ssm.time_step_rank": 32,
+    "ssm.inner_size": 4096,
+}
 
 
 def config_of(header):
@@ -58,9 +88,14 @@ def test_smollm2():
     assert differing <= {"_name_or_path", "initializer_range", "bos_token_id", "eos_token_id", "pad_token_id"}
 
 
-def test_qwen_27b():
-    tiny = open_model(model_file("qwen35"))
-    metadata = {**tiny.metadata, **{f"qwen35.{key}": value for key, value in METADATA_27B.items()}}
+@pytest.mark.parametrize(("name", "sizes", "published", "state_mib"), [
+    ("qwen35", METADATA_27B, QWEN_27B, 146),
+    ("qwen35moe", METADATA_35B, QWEN_35B, 61),
+], ids=["27B", "35B-A3B"])  # fmt: skip
+def test_qwen35(name, sizes, published, state_mib):
+    tiny = open_model(model_file(name))
+    metadata = {**tiny.metadata, **{f"{name}.{key}": value for key, value in sizes.items()}}
     config = config_of(dataclasses.replace(tiny, metadata=metadata))
-    assert {key: config[key] for key in QWEN_27B} == QWEN_27B
-    assert find_family(tiny).state_bytes(config) >> 20 == 146
+    assert {key: config[key] for key in published} == published
+    assert config.keys() - published.keys() == {"architectures", "dtype", "vocab_size", "tie_word_embeddings"}
+    assert find_family(tiny).state_bytes(config) >> 20 == state_mib
