@@ -33,6 +33,9 @@ class Hyperparameters:
         # The file holds float32: seven digits give back the 1e-6 that the checkpoint said.
         return float(f"{self.get(key, default, is_valid, 'a finite number of at least 0'):.7g}")
 
+    def flag(self, key: str, default: bool) -> bool:
+        return bool(self.get(key, default, lambda value: value in (False, True), "true or false"))
+
     def text(self, key: str, default: str | None = None) -> str:
         return str(self.get(key, default, lambda value: isinstance(value, str), "text"))
 

@@ -24,8 +24,12 @@ def cache_bytes(config: Config, tokens: int) -> int:
     """The 16-bit KV cache of one sequence."""
     kinds = config.get("layer_types") or ["full_attention"] * config["num_hidden_layers"]
     kinds = kinds[: len(kinds) - config.get("num_kv_shared_layers", 0)]
+    if rank := config.get("kv_lora_rank"):  # one latent vector stands for all keys and values
+        return int(len(kinds) * (rank + config["qk_rope_head_dim"]) * tokens * _KEY_AND_VALUE_BYTES // 2)
     heads, size = config["num_key_value_heads"], config["head_dim"]
+    window = config.get("sliding_window") or config.get("attention_chunk_size") or 0
     full = (config.get("num_global_key_value_heads") or heads) * (config.get("global_head_dim") or size) * tokens
-    sliding = heads * size * min(tokens, (config.get("sliding_window") or 0) + _BATCHED_TOKENS)
-    values: int = kinds.count("full_attention") * full + kinds.count("sliding_attention") * sliding
+    sliding = heads * size * min(tokens, window + _BATCHED_TOKENS)
+    local = kinds.count("sliding_attention") + kinds.count("chunked_attention")
+    values: int = kinds.count("full_attention") * full + local * sliding
     return values * _KEY_AND_VALUE_BYTES

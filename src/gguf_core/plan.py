@@ -1,8 +1,8 @@
 """Match a file's tensors with its family's table, and refuse whatever does not fit."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from gguf_core.errors import refusal
 from gguf_core.families import find_family
@@ -24,6 +24,10 @@ class Weight:
     scales: tuple[float, ...] | None = None
     """NVFP4's factor for the tensor, or one for each expert."""
     companions: tuple[TensorInfo, ...] = ()
+    experts: tuple[TensorInfo, ...] = ()
+    """In files with a tensor for each expert, those. `source` then describes their stack."""
+    parts: tuple["Weight", ...] = ()
+    """In the first part of a saved tensor, all of its parts."""
 
     @property
     def row_axis(self) -> int:
@@ -65,14 +69,15 @@ def plan_model(header: Header) -> Plan:
 def plan_weights(header: Header, table: Iterable[Entry]) -> dict[str, Weight]:
     """Find each entry's tensor. Every tensor of the file must be used, or listed as unused."""
     entries = list(table)
-    wanted = {entry.gguf: entry for entry in entries if isinstance(entry, Tensor)}
+    tensors = [e for e in entries if isinstance(e, Tensor) and (not e.replaces or e.gguf in header.tensors)]
+    used = {name for entry in tensors for name in entry.replaces}
+    wanted = {entry.gguf: entry for entry in tensors if entry.gguf not in used}
     fused_into = {
         part: entry
         for entry in entries
         if isinstance(entry, Fused) and entry.gguf in header.tensors
         for part in entry.parts
     }
-    used: set[str] = set()
 
     def take(name: str, shape: tuple[int, ...]) -> TensorInfo:
         used.add(name)
@@ -86,14 +91,15 @@ def plan_weights(header: Header, table: Iterable[Entry]) -> dict[str, Weight]:
             rows = [wanted[part].shape[axis] for part in fused.parts]
             first_row = sum(rows[: fused.parts.index(name)])
             name, shape = fused.gguf, (*shape[:axis], sum(rows), *shape[axis + 1 :])
-        source, scales = take(name, shape), None
+        experts = tuple(take(expert, shape[1:]) for expert in _unstacked(header, name, shape))
+        source, scales = _stack(name, experts) if experts else take(name, shape), None
         if source.type.name == "NVFP4":
             stem = name.removesuffix(".weight")
             used.add(f"{stem}.input_scale")  # serves quantized activations, which ours are not
             if f"{stem}.scale" in header.tensors and f"{stem}.scale" not in wanted:
                 scales = tuple(read_floats(take(f"{stem}.scale", (math.prod(shape[:-2]),))))
         companions = tuple(take(companion, entry.shape) for companion in entry.companions)
-        weights[entry.checkpoint] = Weight(entry, source, shape, first_row, scales, companions)
+        weights[entry.checkpoint] = Weight(entry, source, shape, first_row, scales, companions, experts)
 
     unused = [entry for entry in entries if isinstance(entry, Unused)]
     unknown = [
@@ -106,7 +112,28 @@ def plan_weights(header: Header, table: Iterable[Entry]) -> dict[str, Weight]:
         cause = f"the tensor {unknown[0].name!r}{more} is unknown for this architecture"
         remedy = "Skipping it could change the output: use a file without it, or a newer release"
         raise refusal(unknown[0].path, cause, remedy)
-    return weights
+    return _with_parts(weights)
+
+
+def _unstacked(header: Header, name: str, shape: tuple[int, ...]) -> Iterator[str]:
+    """Until April 2024, each expert had a tensor of its own: `ffn_up.3.weight` for `ffn_up_exps.weight`."""
+    stem, is_stack, kind = name.partition("_exps.")
+    if is_stack and name not in header.tensors and f"{stem}.0.{kind}" in header.tensors:
+        yield from (f"{stem}.{expert}.{kind}" for expert in range(shape[0]))
+
+
+def _stack(name: str, experts: Sequence[TensorInfo]) -> TensorInfo:
+    if odd := next((tensor for tensor in experts if tensor.type != experts[0].type), None):
+        raise refusal(odd.path, f"the tensors {experts[0].name!r} and {odd.name!r} differ in type", CONVERT_AGAIN)
+    return replace(experts[0], name=name, shape=(len(experts), *experts[0].shape))
+
+
+def _with_parts(weights: dict[str, Weight]) -> dict[str, Weight]:
+    saved: dict[str, list[Weight]] = {}
+    for weight in weights.values():
+        if weight.entry.saved:
+            saved.setdefault(weight.entry.saved.checkpoint, []).append(weight)
+    return weights | {parts[0].entry.checkpoint: replace(parts[0], parts=tuple(parts)) for parts in saved.values()}
 
 
 def _row_axis(entry: Tensor) -> int:

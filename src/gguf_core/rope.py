@@ -36,6 +36,20 @@ def rope_parameters(model: Hyperparameters) -> Config:
     return parameters
 
 
+def rotated_share(model: Hyperparameters, head_size: int, default: float = 1.0) -> float:
+    """The `partial_rotary_factor`, from which vLLM gets the number of rotated channels by rounding down."""
+    if (rotated := model.count("rope.dimension_count", int(head_size * default))) > head_size:
+        raise model.refusal("rope.dimension_count", f"is {rotated}, more than the head size, {head_size}")
+    share = rotated / head_size
+    return share if int(head_size * share) == rotated else math.nextafter(share, 1)
+
+
+def with_partial_rotation(model: Hyperparameters, config: Config, default: float) -> Config:
+    """The config of a model that rotates only a part of each head."""
+    share = {"partial_rotary_factor": rotated_share(model, config["head_dim"], default)}
+    return config | share | {"rope_parameters": config["rope_parameters"] | share}
+
+
 def with_llama3_scaling(model: Hyperparameters, parameters: Config, head_size: int) -> Config:
     """Add Llama 3's scaling, of which the file keeps only a divisor for each frequency."""
     tensor = model.header.tensors.get(FREQUENCY_DIVISORS)

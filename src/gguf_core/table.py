@@ -21,6 +21,19 @@ class HeadCycle(NamedTuple):
     width: int
 
 
+class Saved(NamedTuple):
+    """A checkpoint's tensor that is made of several of the file's, or is laid out otherwise than its layer.
+
+    Its parts are the tensors that name it, in the table's order. A quantized layer holds the parts as they are.
+    """
+
+    checkpoint: str
+    arrange: Transform | None = None
+    """From the parts to the checkpoint's tensor. Without it, their rows follow one another."""
+    groups: int = 1
+    """Without `arrange`: the rows come in this many groups, each with its share of every part."""
+
+
 @dataclass(frozen=True)
 class Tensor:
     """A tensor that the file must hold, and how it becomes the checkpoint's."""
@@ -40,11 +53,22 @@ class Tensor:
     """Further tensors of this shape that go into the same checkpoint tensor."""
     dense: bool = False
     """Dequantize at load, because vLLM reads this weight itself."""
+    saved: Saved | None = None
+    """Then `checkpoint` only names the part."""
+    replicated: bool = False
+    """Every tensor-parallel rank holds this part of a saved tensor whole."""
+    replaces: tuple[str, ...] = ()
+    """An older file holds this tensor in place of those. A newer one lacks it."""
 
     def within(self, gguf: str, checkpoint: str) -> "Tensor":
-        companions = tuple(gguf + name for name in self.companions)
-        checkpoint += self.checkpoint
-        return replace(self, gguf=gguf + self.gguf, checkpoint=checkpoint, companions=companions)
+        return replace(
+            self,
+            gguf=gguf + self.gguf,
+            checkpoint=checkpoint + self.checkpoint,
+            companions=tuple(gguf + name for name in self.companions),
+            saved=self.saved and self.saved._replace(checkpoint=checkpoint + self.saved.checkpoint),
+            replaces=tuple(gguf + name for name in self.replaces),
+        )
 
 
 @dataclass(frozen=True)

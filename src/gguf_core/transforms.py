@@ -50,3 +50,22 @@ def log_of_negative(decay: Any) -> Any:
 def as_depthwise_filter(taps: Any) -> Any:
     """The file drops the axis of a convolution's one input channel."""
     return taps.unsqueeze(1)
+
+
+def flattened(values: Any) -> Any:
+    return values.flatten()
+
+
+def transposed(matrix: Any) -> Any:
+    """For checkpoints that have a row for each input."""
+    return matrix.mT
+
+
+def joined(first: Any, second: Any, axis: int) -> Any:
+    """`torch.cat` of two tensors, since torch is not imported here."""
+    shape = list(first.shape)
+    shape[axis] += second.shape[axis]
+    both = first.new_empty(shape)
+    for target, part in zip(both.split([first.shape[axis], second.shape[axis]], axis), (first, second), strict=True):
+        target.copy_(part)
+    return both

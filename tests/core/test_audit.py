@@ -57,7 +57,7 @@ def test_a_missing_tensor(name, tensor, tmp_path):
     ("llama", "context_length", None, "context_length is missing"),
     ("llama", "rope.freq_base", float("nan"), "not a finite number"),
     ("llama", "rope.dimension_count", 32, "is not the head size"),
-    ("llama", "expert_count", 8, "Mixtral"),
+    ("llama", "expert_count", 8, "expert_used_count is missing"),
     ("qwen3", "rope.scaling.type", "dynamic", "'dynamic', which is not supported"),
     ("qwen3moe", "expert_used_count", 7, "more than the 6 experts"),
     ("qwen35", "nextn_predict_layers", 5, "leaves none of the 5 blocks"),

@@ -14,12 +14,16 @@ from gguf_core.files import open_model
 from gguf_core.plan import plan_model
 from gguf_core.snapshot import build_snapshot
 from tests.support import FAMILIES, Contents, Tensor, checkpoint, dense_twin, model_file
+from tests.support.tiny._small import one_by_one
 
 # What a config says about its origin, its tokens or training. Stop tokens have a test of their own.
 NOT_ABOUT_THE_NETWORK = {
     *("_name_or_path", "transformers_version", "architectures", "quantization_config"),
     *("bos_token_id", "eos_token_id", "pad_token_id"),
+    "n_ctx",  # GPT-2's older name for n_positions
 }
+# What we state, and these checkpoints leave to their model's code.
+IMPLIED = {"deepseek2": {"num_nextn_predict_layers": 0}, "glm4moelite": {"scoring_func": "sigmoid"}}
 
 
 def plan(path):
@@ -35,19 +39,6 @@ def assert_same_tensors(path, original):
     torch.testing.assert_close(tensors(path), tensors(original), rtol=0, atol=0)
 
 
-def one_by_one(stored):
-    """Gemma 4's checkpoints stack their experts, with gate and up in one tensor."""
-    for key, values in stored.items():
-        module, _, projection = key.rpartition(".")
-        if not module.endswith(".experts"):
-            yield key, values
-            continue
-        parts = projection.split("_")[:-1]
-        for expert, matrix in enumerate(values):
-            for part, rows in zip(parts, matrix.chunk(len(parts)), strict=True):
-                yield f"{module}.{expert}.{part}_proj.weight", rows
-
-
 def test_every_family_has_a_tiny_model():
     tested = {open_model(model_file(name)).metadata["general.architecture"] for name in FAMILIES}
     assert tested == set(all_families())
@@ -56,7 +47,10 @@ def test_every_family_has_a_tiny_model():
 @pytest.mark.parametrize("name", FAMILIES)
 def test_the_file_gives_back_every_tensor_of_its_checkpoint(name):
     stored = load_file(checkpoint(name) / "model.safetensors")
-    expected = {canonical(key): values.float() for key, values in one_by_one(stored) if not key.startswith("mtp.")}
+    if name.startswith("gemma4"):  # vLLM takes its experts one by one too
+        stored = dict(one_by_one(stored))
+    draft_layer = ("mtp.", f"model.layers.{plan(model_file(name)).config['num_hidden_layers']}.")
+    expected = {canonical(key): values.float() for key, values in stored.items() if not key.startswith(draft_layer)}
     # Only the converter's float32 arithmetic, such as adding one to a norm, is not exactly undone.
     torch.testing.assert_close(tensors(model_file(name)), expected, rtol=0, atol=3e-7)
 
@@ -73,12 +67,15 @@ def test_the_tiny_model_would_show_any_one_transform_missing(name):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_the_config_is_the_checkpoints(name, tmp_path):
     def settings(folder):
-        config = AutoConfig.from_pretrained(folder).get_text_config().to_dict()
-        config.setdefault("head_dim", config["hidden_size"] // config["num_attention_heads"])
-        config["rope_parameters"] = {k: v for k, v in config["rope_parameters"].items() if not k.startswith("mrope")}
+        loaded = AutoConfig.from_pretrained(folder).get_text_config()
+        config = loaded.to_dict()
+        config.setdefault("head_dim", loaded.hidden_size // loaded.num_attention_heads)
+        config.setdefault("num_key_value_heads", loaded.num_attention_heads)
+        config["rope_parameters"] = {k: v for k, v in config.get("rope_parameters", {}).items() if "mrope" not in k}
         return {key: value for key, value in config.items() if key not in NOT_ABOUT_THE_NETWORK}
 
-    assert settings(build_snapshot(open_model(model_file(name)), tmp_path)) == settings(checkpoint(name))
+    expected = IMPLIED.get(name, {}) | settings(checkpoint(name))
+    assert settings(build_snapshot(open_model(model_file(name)), tmp_path)) == expected
 
 
 @pytest.mark.parametrize("name", FAMILIES)

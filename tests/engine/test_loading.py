@@ -12,10 +12,11 @@ from vllm.model_executor.layers.fused_moe import FusedMoEFactory
 from gguf_core import decoder
 from gguf_core.engine.experts import GGUFExpertsMethod
 from gguf_core.engine.linear import GGUFEmbeddingMethod, GGUFLinearMethod
+from gguf_core.engine.names import canonical
 from gguf_core.engine.packed import PackedMethod
 from gguf_core.errors import GGUFError
 from gguf_core.files import open_model
-from gguf_core.plan import plan_weights
+from gguf_core.plan import plan_model, plan_weights
 from tests.engine.running import ON_GPU
 from tests.support import FAMILIES, Contents, Tensor, dense_twin, mixed_file, model_file
 
@@ -40,14 +41,22 @@ def assert_layers_match_the_twins(load, path):
         elif isinstance(method, GGUFEmbeddingMethod):
             ids, x = torch.arange(layer.org_vocab_size), torch.randn(3, layer.embedding_dim)
             torch.testing.assert_close(method.embedding(layer, ids), dense.weight[ids], rtol=0, atol=0, msg=name)
-            torch.testing.assert_close(method.apply(layer, x), x @ dense.weight.T, rtol=0, atol=1e-4, msg=name)
+            torch.testing.assert_close(method.apply(layer, x), x @ dense.weight[ids].T, rtol=0, atol=1e-4, msg=name)
+    dense_matrices = [
+        weight.entry.gguf
+        for weight in plan_model(open_model(path)).weights.values()
+        if weight.is_packable and not weight.source.type.is_float
+        if not any(weight.entry == held.entry for m in packed_layers(model).values() for held in m.quant_method.weights)
+    ]
+    assert dense_matrices == []
     return model
 
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_every_family_loads_and_stays_quantized(load, name):
     model = assert_layers_match_the_twins(load, model_file(name, "Q4_K_M"))
-    tables = [parameter for key, parameter in model.named_parameters() if "embed_tokens" in key or "lm_head" in key]
+    parameters = {canonical(key): parameter for key, parameter in model.named_parameters()}
+    tables = [parameter for key, parameter in parameters.items() if "embed_tokens" in key or "lm_head" in key]
     assert {table.dtype for table in tables} == {torch.uint8}
     assert any("lm_head" in key for key, _ in model.named_parameters()) != model.config.tie_word_embeddings
 

@@ -14,12 +14,7 @@ from gguf_core.plan import Weight
 from gguf_core.slicing import Piece, share
 
 _ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "swigluoai")
-_UNSUPPORTED_SETTINGS = (
-    "apply_router_weight_on_input",
-    "swiglu_limit",
-    "swiglu_alpha",
-    "swiglu_beta",
-)
+_UNSUPPORTED_SETTINGS = ("swiglu_limit", "swiglu_alpha", "swiglu_beta")
 
 
 class GGUFExpertsMethod(PackedMethod, FusedMoEMethodBase):
@@ -60,6 +55,8 @@ class GGUFExpertsMethod(PackedMethod, FusedMoEMethodBase):
         unsupported = [name for name in _UNSUPPORTED_SETTINGS if getattr(layer, name)]
         if self.activation not in _ACTIVATIONS:
             unsupported.append(f"the activation {self.activation}")
+        if layer.apply_router_weight_on_input and layer.top_k > 1:
+            unsupported.append("weighting the input of more than one expert")
         if unsupported:
             cause = f"quantized experts do not support {', '.join(unsupported)}"
             raise refusal(self.weights[0].source.path, cause, "Serve the original checkpoint")
@@ -94,6 +91,8 @@ class GGUFExpertsMethod(PackedMethod, FusedMoEMethodBase):
         shared_experts: Any,
         shared_experts_input: torch.Tensor | None,
     ) -> torch.Tensor:
+        if layer.apply_router_weight_on_input:  # Llama 4, whose tokens have one expert each
+            x, topk_weights = x * topk_weights.to(x.dtype), torch.ones_like(topk_weights)
         return gguf_kernels.routed_experts(
             x,
             topk_ids,

@@ -19,15 +19,15 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 )
 from vllm.model_executor.model_loader import register_model_loader
 
+from gguf_core.decoder import MIXTRAL_PROJECTIONS, PROJECTIONS
 from gguf_core.engine.experts import GGUFExpertsMethod
+from gguf_core.engine.joined import JoinedLinearMethod
 from gguf_core.engine.linear import BorrowedTableMethod, GGUFEmbeddingMethod, GGUFLinearMethod
 from gguf_core.engine.loader import GGUFLoader
 from gguf_core.engine.names import FUSED_LAYERS, canonical
 from gguf_core.engine.packed import config_mismatch
 from gguf_core.plan import Weight
 from gguf_core.snapshot import FORMAT_NAME, snapshot_plan
-
-_EXPERT_PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 
 
 class GGUFConfig(QuantizationConfig):
@@ -68,7 +68,9 @@ class GGUFConfig(QuantizationConfig):
     def weights(self) -> dict[str, Weight]:
         """The weights by canonical name. vLLM builds an extension's drafter with its target's config."""
         plan = snapshot_plan(self.source)
-        return {canonical(name): w for name, w in {**plan.weights, **plan.draft_weights}.items()}
+        weights = {**plan.weights, **plan.draft_weights}
+        saved = {w.entry.saved.checkpoint: w for w in weights.values() if w.entry.saved and w.parts}
+        return {canonical(name): w for name, w in (saved | weights).items()}
 
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if key != "weights"}
@@ -90,14 +92,16 @@ class GGUFConfig(QuantizationConfig):
         if f"{name}.weight" not in self.weights:
             last = name.rpartition(".")[2]
             # The Transformers back end announces the layers that it fuses in this mapping.
-            parts = FUSED_LAYERS.get(last) or self.packed_modules_mapping.get(last, [last])
-            modules = [name.removesuffix(last) + part for part in parts]
+            stacked = FUSED_LAYERS.get(last) or self.packed_modules_mapping.get(last, [last])
+            modules = [name.removesuffix(last) + part for part in stacked]
             if last == "qkv_proj" and f"{modules[2]}.weight" not in self.weights:
                 modules[2] = modules[1]  # in Gemma 4's global layers, one projection makes the keys and the values
         if (biases := self._find(modules, "bias")) and not layer.has_bias:
             # vLLM would drop it without a word.
             raise config_mismatch(biases[0], f"it has no place for {biases[0].entry.gguf!r}")
         weights = self._find(modules, "weight")
+        if weights and len(parts := weights[0].parts) > 1:
+            return JoinedLinearMethod(parts) if _stays_packed(parts) else UnquantizedLinearMethod()
         return GGUFLinearMethod(weights) if _stays_packed(weights) else UnquantizedLinearMethod()
 
     def _embedding_method(self, layer: Any, name: str) -> Any:
@@ -111,12 +115,10 @@ class GGUFConfig(QuantizationConfig):
         return GGUFEmbeddingMethod(weights[0], tied=tied and name == "embed_tokens")
 
     def _experts_method(self, layer: Any, name: str) -> Any:
-        modules = [f"{name}.{projection}" for projection in _EXPERT_PROJECTIONS]
+        projections = MIXTRAL_PROJECTIONS if f"{name}.w1.weight" in self.weights else PROJECTIONS
+        modules = [f"{name}.{projection}" for projection in projections]
         matrices, biases = self._find(modules, "weight"), self._find(modules, "bias")
-        # vLLM's own method has no general way to load expert biases, so floats with them are ours.
-        if biases or _stays_packed(matrices):
-            return GGUFExpertsMethod(layer.moe_config, matrices, biases)
-        return None
+        return GGUFExpertsMethod(layer.moe_config, matrices, biases) if _stays_packed(matrices) else None
 
     def _find(self, modules: Sequence[str], kind: str) -> list[Weight]:
         """The weights or the biases of all these modules, or none."""

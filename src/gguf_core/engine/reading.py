@@ -14,14 +14,14 @@ _FLOAT_DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloa
 
 def packed_rows(weight: Weight, rows: range) -> torch.Tensor:
     """The bytes of these checkpoint rows: [rows, bytes], or [experts, rows, bytes]."""
-    raw = _map_bytes(weight.source).view(*weight.source_shape[:-1], -1)
+    raw = _source_bytes(weight).view(*weight.source_shape[:-1], -1)
     return _select(raw, weight.row_axis, weight.source_rows(rows))
 
 
 def dense_values(weight: Weight) -> torch.Tensor:
     """The checkpoint's tensor. Floats that need no change are a view of the file."""
     entry = weight.entry
-    values = _decode(weight.source).view(weight.source_shape)
+    values = _decode(weight.source, _source_bytes(weight)).view(weight.source_shape)
     values = _select(values, weight.row_axis, weight.source_rows())
     if weight.scales is not None:
         scales = torch.tensor(weight.scales, dtype=torch.float32, device="cpu")
@@ -30,13 +30,20 @@ def dense_values(weight: Weight) -> torch.Tensor:
         heads = values.unflatten(-1, (-1, entry.columns.groups, entry.columns.width))
         values = heads.transpose(-3, -2).flatten(-3)
     if entry.values is not None:
-        companions = (_decode(tensor).view(entry.shape).float() for tensor in weight.companions)
+        companions = (_decode(tensor, _map_bytes(tensor)).view(entry.shape).float() for tensor in weight.companions)
         values = entry.values(values.float(), *companions)
     return values
 
 
 def checkpoint_tensors(weight: Weight) -> Iterator[tuple[str, torch.Tensor]]:
-    """The weight under its checkpoint name; stacked experts one by one, as checkpoints have them."""
+    """The weight under its checkpoint name; stacked experts one by one, as checkpoints have them.
+
+    A saved tensor comes whole with its first part.
+    """
+    if saved := weight.entry.saved:
+        if parts := [dense_values(part) for part in weight.parts]:
+            yield saved.checkpoint, saved.arrange(*parts) if saved.arrange else in_groups(parts, saved.groups, -2)
+        return
     module, is_stacked, projection = weight.entry.checkpoint.partition(".experts.")
     values = dense_values(weight)
     if not is_stacked:
@@ -44,6 +51,15 @@ def checkpoint_tensors(weight: Weight) -> Iterator[tuple[str, torch.Tensor]]:
         return
     for expert, matrix in enumerate(values):
         yield f"{module}.experts.{expert}.{projection}", matrix
+
+
+def in_groups(parts: Sequence[torch.Tensor], groups: int, axis: int) -> torch.Tensor:
+    """Join `parts` along a negative axis, such that each group has its share of every part."""
+    return torch.cat([part.unflatten(axis, (groups, -1)) for part in parts], axis).flatten(axis - 1, axis)
+
+
+def _source_bytes(weight: Weight) -> torch.Tensor:
+    return torch.cat([_map_bytes(expert) for expert in weight.experts]) if weight.experts else _map_bytes(weight.source)
 
 
 def _map_bytes(tensor: TensorInfo) -> torch.Tensor:
@@ -55,8 +71,7 @@ def _map_bytes(tensor: TensorInfo) -> torch.Tensor:
     return torch.frombuffer(pages, dtype=torch.uint8, offset=lead)
 
 
-def _decode(tensor: TensorInfo) -> torch.Tensor:
-    raw = _map_bytes(tensor)
+def _decode(tensor: TensorInfo, raw: torch.Tensor) -> torch.Tensor:
     if tensor.type.is_float:
         return raw.view(_FLOAT_DTYPES[tensor.type.name])
     rows = raw.view(-1, tensor.row_bytes)

@@ -1,6 +1,6 @@
 """Qwen3.5 and its successors, dense and mixture of experts: gated delta nets, with full attention every few layers."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from gguf_core import decoder
@@ -66,20 +66,18 @@ def build_table(config: Config) -> Iterator[Entry]:
         yield Unused(f"blk.{index}.")
 
 
-def decoder_layer(config: Config, layer_type: str) -> Iterator[Entry]:
+def decoder_layer(config: Config, layer_type: str, delta_net: Iterable[Entry] | None = None) -> Iterator[Entry]:
     hidden = config["hidden_size"]
     yield decoder.norm("attn_norm", "input_layernorm", hidden, minus_one)
     yield decoder.norm("post_attention_norm", "post_attention_layernorm", hidden, minus_one)
     if layer_type == _RECURRENT:
-        yield from (entry.within("", "linear_attn.") for entry in _gated_delta_net(config))
+        yield from (entry.within("", "linear_attn.") for entry in delta_net or _gated_delta_net(config))
     else:
         yield from decoder.query_key_norms(config, minus_one)
         yield from decoder.attention(config, gated=True)
     if experts := config.get("num_experts"):
         yield from decoder.routed_experts(hidden, config["moe_intermediate_size"], experts)
-        width = config["shared_expert_intermediate_size"]
-        yield from decoder.gated_mlp(hidden, width, suffix="_shexp", module="mlp.shared_expert")
-        yield Tensor("ffn_gate_inp_shexp.weight", "mlp.shared_expert_gate.weight", (1, hidden), dense=True)
+        yield from decoder.gated_shared_expert(hidden, config["shared_expert_intermediate_size"])
     else:
         yield from decoder.gated_mlp(hidden, config["intermediate_size"])
 
@@ -109,7 +107,7 @@ def _gated_delta_net(config: Config) -> Iterator[Entry]:
 def state_bytes(config: Config) -> int:
     keys = config["linear_num_key_heads"] * config["linear_key_head_dim"]
     values = config["linear_num_value_heads"] * config["linear_value_head_dim"]
-    matrices = 4 * values * config["linear_key_head_dim"]
+    matrices = (4 if config.get("mamba_ssm_dtype") == "float32" else 2) * values * config["linear_key_head_dim"]
     convolution = 2 * (2 * keys + values) * (config["linear_conv_kernel_dim"] - 1)
     return config["layer_types"].count(_RECURRENT) * (matrices + convolution)
 

@@ -15,10 +15,14 @@ from gguf_core.tokenizer.vocabulary import TokenType, Vocabulary
 _Merges = list[tuple[str, str]]
 
 _SPACE = "▁"
+_MARKER_TYPES = (TokenType.USER_DEFINED, TokenType.CONTROL, TokenType.UNKNOWN)
 # Some converters left these as normal tokens, which no merge would ever reach.
 _TURN_MARKERS = TURN_ENDS | {"<|im_start|>", "<start_of_turn>"}
 # All special in the original. The converter demotes some on purpose, and misses those that the config gives no role.
 _GEMMA4_MARKER = re.compile(r'<\|[a-z_"]+\|?>|<[a-z_]+\|>')
+_SPACED_INSTRUCTION = re.compile(r"""['"] \[INST\] |^mistral-v1$""")
+# Phi-3's markers swallow the white space after them, all but these. The file does not say so.
+_PHI3_PLAIN_MARKERS = ("<unk>", "<s>", "<|endoftext|>")
 
 
 def build_tokenizer(vocabulary: Vocabulary) -> Tokenizer:
@@ -49,7 +53,8 @@ def _kind(vocabulary: Vocabulary) -> str:
 
 
 def _split_label(vocabulary: Vocabulary) -> str:
-    if (label := vocabulary.value("pre", str)) not in SPLIT_RULES:
+    default = "gpt-2" if vocabulary.architecture == "gpt2" else None  # for files older than the key
+    if (label := vocabulary.value("pre", str, default)) not in SPLIT_RULES:
         raise vocabulary.refusal("pre", f"names the unknown split rule {label!r:.60}")
     return label
 
@@ -86,7 +91,13 @@ def _sentencepiece(vocabulary: Vocabulary) -> Tokenizer:
         if kind == TokenType.USER_DEFINED and not token.strip(" ")
     }
     merges = _merges_from_scores(scores | dict.fromkeys(runs.values(), math.inf))
-    return _with_byte_fallback(vocabulary, [runs.get(token, token) for token in tokens], types, merges, prefixes_space)
+    tokens = [runs.get(token, token) for token in tokens]
+    tokenizer = _with_byte_fallback(vocabulary, tokens, types, merges, prefixes_space)
+    if prefixes_space and ("[INST]" in tokens or _SPACED_INSTRUCTION.search(vocabulary.template)):
+        # Mistral's newer templates write the space after a marker themselves, and their tokenizers add no second.
+        tokenizer.normalizer = None
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(_SPACE, prepend_scheme="first", split=False)
+    return tokenizer
 
 
 def _gemma4(vocabulary: Vocabulary) -> Tokenizer:
@@ -121,7 +132,7 @@ def _with_byte_fallback(
     tokenizer = _bpe(tokens, merges, byte_fallback=True, **fallback)
     tokenizer.normalizer = normalizers.Sequence(encoding)
     tokenizer.decoder = decoders.Sequence(decoding)
-    _add_markers(tokenizer, tokens, types)
+    _add_markers(tokenizer, tokens, types, is_phi3=vocabulary.architecture == "phi3")
     _frame_texts(tokenizer, vocabulary, adds_bos=True)
     return tokenizer
 
@@ -147,14 +158,13 @@ def _bpe(tokens: Sequence[str], merges: _Merges, **options: object) -> Tokenizer
     return Tokenizer(models.BPE(ids, merges, **options))
 
 
-def _add_markers(tokenizer: Tokenizer, tokens: Sequence[str], types: Sequence[int]) -> None:
+def _add_markers(tokenizer: Tokenizer, tokens: Sequence[str], types: Sequence[int], is_phi3: bool = False) -> None:
     """Register the tokens that are matched whole. Replies leave out the special ones, and show the others."""
     markers = []
     for token, kind in zip(tokens, types, strict=True):
-        if kind == TokenType.USER_DEFINED:
-            markers.append(AddedToken(token, special=False, normalized=False))
-        elif kind in (TokenType.CONTROL, TokenType.UNKNOWN) or token in _TURN_MARKERS:
-            markers.append(AddedToken(token, special=True, normalized=False))
+        if kind in _MARKER_TYPES or token in _TURN_MARKERS:
+            swallows = is_phi3 and token not in _PHI3_PLAIN_MARKERS
+            markers.append(AddedToken(token, special=kind != TokenType.USER_DEFINED, normalized=False, rstrip=swallows))
     tokenizer.add_tokens(markers)
 
 

@@ -27,15 +27,18 @@ def _by_letters(number: str, letter: str = r"\p{L}") -> str:
     return rf"{_CONTRACTION}|{_LEAD}[{letter}]+|{number}| ?[^\s{letter}\p{{N}}]+[\r\n]*|{_SPACES}"
 
 
-def _by_case(number: str, suffix: str = "") -> str:
-    upper, lower = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+def _by_case(number: str, suffix: str = "", only: str = "", trailing: str = r"\r\n/") -> str:
+    upper, lower = (rf"[{cased}\p{{Lm}}\p{{Lo}}\p{{M}}{only}]" for cased in (r"\p{Lu}\p{Lt}", r"\p{Ll}"))
     words = f"{_LEAD}{upper}*{lower}+{suffix}|{_LEAD}{upper}+{lower}*{suffix}"
-    return rf"{words}|{number}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
+    return rf"{words}|{number}| ?[^\s\p{{L}}\p{{N}}]+[{trailing}]*|{_SPACES}"
 
 
 _DEEPSEEK_PUNCTUATION = "\\s?[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002]+"
+_DEEPSEEK_V3 = r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|" + _SPACES
+_GPT_4O = _by_case(_THREE_DIGITS, f"{_CONTRACTION}?")
+_KIMI = r"\p{Han}+|" + _by_case(_THREE_DIGITS, f"{_CONTRACTION}?", only=r"&&[^\p{Han}]", trailing=r"\r\n")
 _RULES_BY_LABELS = {
-    ("gpt-2", "phi-2"): SplitRule((_GPT2,)),
+    ("gpt-2", "phi-2", "gigachat"): SplitRule((_GPT2,)),
     ("mpt", "olmo"): SplitRule((_GPT2,), composes=True),
     ("smollm", "starcoder", "refact", "codeshell", "minerva-7b"): SplitRule((_DIGIT, _GPT2)),
     ("command-r",): SplitRule((_DIGIT, _GPT2), composes=True),
@@ -43,12 +46,17 @@ _RULES_BY_LABELS = {
     ("llama-bpe", "llama3", "llama-v3", "falcon3", "midm-2.0"): SplitRule(
         (_by_letters(_THREE_DIGITS),), whole_words=True, adds_bos=True
     ),
-    ("dbrx", "smaug-bpe"): SplitRule((_by_letters(_THREE_DIGITS),)),
+    ("dbrx", "smaug-bpe", "chatglm-bpe"): SplitRule((_by_letters(_THREE_DIGITS),)),
+    ("glm4",): SplitRule((_by_letters(_THREE_DIGITS),), whole_words=True),
+    ("stablelm2", "solar-open"): SplitRule((_by_letters(_DIGIT),)),
     ("minicpm5",): SplitRule((_THREE_DIGITS, _by_letters(r"\p{N}+")), whole_words=True),
     ("qwen2", "deepseek-r1-qwen", "megrez"): SplitRule((_by_letters(_DIGIT),), composes=True),
     ("qwen35",): SplitRule((_by_letters(_DIGIT, r"\p{L}\p{M}"),), composes=True),
     ("tekken", "pixtral"): SplitRule((_by_case(_DIGIT),), whole_words=True, adds_bos=True),
-    ("gpt-4o", "llama4"): SplitRule((_by_case(_THREE_DIGITS, f"{_CONTRACTION}?"),), whole_words=True),
+    ("gpt-4o", "kanana2"): SplitRule((_GPT_4O,), whole_words=True),
+    ("llama4",): SplitRule((_GPT_4O,), whole_words=True, adds_bos=True),
+    ("kimi-k2",): SplitRule((_KIMI,), whole_words=True),
+    ("deepseek-v3",): SplitRule((_THREE_DIGITS, "[\u4e00-\u9fa5\u3040-\u30ff]+", _DEEPSEEK_V3)),
     ("deepseek-coder",): SplitRule((_LINE_END, r"\s?\p{L}+", r"\s?\p{P}+", _CJK, _DIGIT)),
     ("deepseek-llm",): SplitRule(
         (_LINE_END, r"\s?[\p{Lu}\p{Ll}\p{Lt}]+", _DEEPSEEK_PUNCTUATION, r"\s+$", _CJK, _DIGIT)

@@ -10,6 +10,8 @@ TURN_ENDS = frozenset(
         "<|end_of_text|>",
         "<|eot_id|>",
         "<|eom_id|>",
+        "<|eot|>",
+        "<|eom|>",
         "<|end|>",
         "<|return|>",
         "<|call|>",

@@ -31,6 +31,14 @@ class Vocabulary:
     def __contains__(self, key: str) -> bool:
         return _PREFIX + key in self._header.metadata
 
+    @property
+    def architecture(self) -> str:
+        return str(self._header.metadata.get("general.architecture"))
+
+    @property
+    def template(self) -> str:
+        return str(self._header.metadata.get("tokenizer.chat_template", ""))
+
     @functools.cached_property
     def tokens(self) -> list[str]:
         """The tokens by id, without the fillers that the converter appends to match the embedding."""
@@ -65,6 +73,12 @@ class Vocabulary:
         """The id of the token with this role, such as "eos". Converters write -1 for none, or its unsigned twin."""
         index = self.value(f"{role}_token_id", int, -1)
         return index if 0 <= index < len(self.tokens) else None
+
+    def marker_id(self, role: str) -> int | None:
+        """Likewise, but not a letter or sign. The converter copies the ids 0 and 1 that some configs have by default."""
+        index = self.token_id(role)
+        is_text = index is not None and len(self.tokens[index]) == 1 and self.types[index] == TokenType.NORMAL
+        return None if is_text else index
 
     def value(self, key: str, kind: type[T], default: T | None = None) -> T:
         value = self._header.metadata.get(_PREFIX + key, default)

@@ -6,6 +6,7 @@ from typing import Any
 
 from gguf_core.errors import refusal
 from gguf_core.header import Header
+from gguf_core.tokenizer.named_templates import NAMED
 from gguf_core.tokenizer.vocabulary import Vocabulary
 
 _TEMPLATE_KEY = "tokenizer.chat_template"
@@ -25,7 +26,7 @@ def write_tokenizer(header: Header, folder: Path) -> None:
     }
     for name, role in _ROLES.items():
         # An explicit null keeps transformers from adding a default token that the model lacks.
-        index = vocabulary.token_id(role)
+        index = vocabulary.marker_id(role)
         config[name] = None if index is None else tokenizer.id_to_token(index)
     templates = chat_templates(header)
     if templates.keys() == {"default"}:
@@ -53,5 +54,5 @@ def chat_templates(header: Header) -> dict[str, str]:
                 remedy = "Pass --tokenizer with the original model, or download the file again"
                 raise refusal(header.path, f"the key {key:.80} is not text", remedy)
             if text:
-                templates[key.removeprefix(_TEMPLATE_KEY).removeprefix(".") or "default"] = text
+                templates[key.removeprefix(_TEMPLATE_KEY).removeprefix(".") or "default"] = NAMED.get(text, text)
     return templates
