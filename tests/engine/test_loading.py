@@ -42,13 +42,9 @@ def assert_layers_match_the_twins(load, path):
             ids, x = torch.arange(layer.org_vocab_size), torch.randn(3, layer.embedding_dim)
             torch.testing.assert_close(method.embedding(layer, ids), dense.weight[ids], rtol=0, atol=0, msg=name)
             torch.testing.assert_close(method.apply(layer, x), x @ dense.weight[ids].T, rtol=0, atol=1e-4, msg=name)
-    dense_matrices = [
-        weight.entry.gguf
-        for weight in plan_model(open_model(path)).weights.values()
-        if weight.is_packable and not weight.source.type.is_float
-        if not any(weight.entry == held.entry for m in packed_layers(model).values() for held in m.quant_method.weights)
-    ]
-    assert dense_matrices == []
+    planned = plan_model(open_model(path)).weights.values()
+    held = {weight.source.name for layer in packed_layers(model).values() for weight in layer.quant_method.weights}
+    assert {weight.source.name for weight in planned if weight.is_packable and not weight.source.type.is_float} <= held
     return model
 
 
