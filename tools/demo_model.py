@@ -8,7 +8,9 @@ from tools import llama_cpp
 from tools.cache import cached
 
 _SMOLLM2, _SMOLVLM = "SmolLM2-135M-Instruct", "SmolVLM-256M-Instruct"
+_GPT2 = "gpt2"
 _WEIGHTS_SHA256 = {
+    _GPT2: "248dfc3911869ec493c76e65bf2fcf7f615828b0254c12b473182f0f81d3a707",
     _SMOLLM2: "5af571cbf074e6d21a03528d2330792e532ca608f24ac70a143f6b369968ab8c",
     _SMOLVLM: "74dea5904032e5ae99a2e0eef5179e6ac0f1dedc3ab0c7c2a5d4d387c843203e",
 }
@@ -44,6 +46,24 @@ def smolvlm(kind: str = "Q8_0") -> Path:
     return cached(path, lambda file: llama_cpp.quantize(smolvlm(), file, kind, "--allow-requantize"))
 
 
+def gpt2_checkpoint() -> Path:
+    return _checkpoint(_GPT2)
+
+
+def gpt2() -> Path:
+    """GPT-2 in F32. The converter stops at the attention masks that the published checkpoint holds."""
+
+    def convert(file: Path) -> None:
+        from safetensors.torch import load_file, save_file
+
+        weights = Path(shutil.copytree(gpt2_checkpoint(), file.with_name(_GPT2)), "model.safetensors")
+        tensors = {name: t.clone() for name, t in load_file(weights).items() if not name.endswith(".attn.bias")}
+        save_file(tensors, weights)
+        llama_cpp.convert(weights.parent, file, "--outtype", "f32")
+
+    return cached(f"real/{_GPT2}-F32.gguf", convert)
+
+
 def _checkpoint(name: str) -> Path:
     return cached(f"real/{name}", _download)
 
@@ -52,7 +72,8 @@ def _download(folder: Path) -> None:
     from huggingface_hub import snapshot_download
 
     name, wanted = folder.name, ["*.json", "*.txt", "model.safetensors"]
-    snapshot_download(f"HuggingFaceTB/{name}", local_dir=folder, allow_patterns=wanted, ignore_patterns="*/*")
+    publisher = "openai-community" if name == _GPT2 else "HuggingFaceTB"
+    snapshot_download(f"{publisher}/{name}", local_dir=folder, allow_patterns=wanted, ignore_patterns="*/*")
     shutil.rmtree(folder / ".cache")
     with (folder / "model.safetensors").open("rb") as weights:
         if (found := hashlib.file_digest(weights, "sha256").hexdigest()) != _WEIGHTS_SHA256[name]:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from gguf_core.decoder import layer_count, linear
 from gguf_core.errors import GGUFError, refusal
-from gguf_core.families import find_family
+from gguf_core.families import all_drafters, find_family
 from gguf_core.files import ModelFiles, read_floats
 from gguf_core.hyperparameters import CONVERT_AGAIN, Hyperparameters
 from gguf_core.plan import Weight, plan_weights
@@ -38,6 +38,7 @@ __all__ = [
     "Transform",
     "Unused",
     "Weight",
+    "all_drafters",
     "choose_additions",
     "find_family",
     "installed",
@@ -70,7 +71,10 @@ class Extension(abc.ABC):
     """Only `weights` and `text_module` are called in the workers. Nothing here may import torch or vLLM."""
 
     draft_method: str | None = None
-    """Set if the weights are the drafter of this speculative method. It borrows the model's embedding and head."""
+    """Set if the weights are the drafter of this speculative method. It borrows the model's embedding and head.
+
+    Chosen files whose architecture is one of `all_drafters` add no weights: they get a snapshot of their own.
+    """
     projector_types: Collection[str] = ()
     """The types of mmproj that it reads."""
 

@@ -20,7 +20,7 @@ class Overrides:
     def apply(self, own: Config) -> Config:
         """The config to serve, given the file's own. Published configs wrap the text model that the file holds."""
         config = self.config or own
-        if "text_config" in config:
+        if "text_config" in config and "text_config" not in own:
             config = {"dtype": own["dtype"]} | config["text_config"]
             config |= {key: own[key] for key in ("architectures", "model_type")}
         config = _merged(config, self.text_config)

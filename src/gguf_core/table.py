@@ -120,6 +120,8 @@ class Family:
     """Of each kind, the first that fits is suggested in the log."""
     state_bytes: Callable[[Config], int] = lambda config: 0
     """The recurrent state that one sequence holds, however short it is."""
+    drafts_for: str | None = None
+    """Set if this is no model by itself, but the drafter of that architecture."""
 
     def parser_flags(self, template: str) -> str:
         """The flags of `vllm serve` that turn replies in this template's style into reasoning and tool calls."""

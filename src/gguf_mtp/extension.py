@@ -19,7 +19,7 @@ from gguf_core.extensions import (
     refusal,
     role_of,
 )
-from gguf_mtp import sidecars
+from gguf_mtp import assistants, sidecars
 from gguf_mtp.blocks import architecture, declared_blocks, holds_blocks, without_trunk
 from gguf_mtp.families import DRAFTERS, FINAL_NORM
 
@@ -32,7 +32,8 @@ class MTP(Extension):
     draft_method = "mtp"
 
     def choose(self, model: ModelFiles, request: Request) -> ModelFiles | None:
-        named, is_supported = request.draft_files, architecture(model) in DRAFTERS
+        supported = sorted([*DRAFTERS, *assistants.targets()])
+        named, is_supported = request.draft_files, architecture(model) in supported
         if named and role_of(named) == Role.SIDECAR:
             if request.draft_method not in (None, self.draft_method):
                 raise refusal(named.path, "this is an MTP sidecar, not a whole model", 'Use "method": "mtp"')
@@ -41,16 +42,20 @@ class MTP(Extension):
                 logger.info("%s has an MTP layer. To decode faster with it, add %s", model.path, FLAG)
             return None
         if not is_supported:
-            cause = f"MTP is supported for {' and '.join(DRAFTERS)}, not for {architecture(model)}"
+            cause = f"MTP is supported for {', '.join(supported)}, not for {architecture(model)}"
             raise refusal(model.path, cause, 'Leave out the speculative config, or use "method": "ngram"')
         files = _checked(model, named) if named else _nearest(model)
         logger.info("Drafting with the MTP layer in %s", files.path)
         return files
 
     def configure(self, config: Config, model: ModelFiles, files: ModelFiles) -> Config:
+        if assistants.is_assistant(files):
+            return config
         return config | {DRAFTERS[architecture(files)].count_key: len(declared_blocks(files))}
 
     def weights(self, model: ModelFiles, files: ModelFiles) -> dict[str, Weight]:
+        if assistants.is_assistant(files):
+            return {}
         tensors = dict(without_trunk(files).tensors)
         if final_norm := files.tensors.get(FINAL_NORM) or model.tensors.get(FINAL_NORM):
             tensors[FINAL_NORM] = final_norm

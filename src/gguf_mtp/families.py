@@ -16,32 +16,55 @@ class Drafter:
     """The tensors of the MTP blocks, given the model's config, the number of blocks, and the files that hold them."""
 
 
-def _qwen35_table(config: Config, count: int, files: ModelFiles) -> Iterator[Entry]:
+def _qwen_table(config: Config, count: int, files: ModelFiles) -> Iterator[Entry]:
+    """Qwen's checkpoints have the blocks under `mtp`, with one projection and one set of norms for all."""
     first, hidden = config["num_hidden_layers"], config["hidden_size"]
-    layer_types = [*config["layer_types"], *["full_attention"] * count]
-    longer = config | {"num_hidden_layers": first + count, "layer_types": layer_types, "mtp_num_hidden_layers": 0}
-    # Each block is an ordinary layer that follows the model's last.
-    for entry in find_family(files).table(longer):
-        for index in range(count):
-            if not entry.gguf.startswith(f"blk.{first + index}."):
-                continue
+    config = config | {"layer_types": [*config["layer_types"], *["full_attention"] * count]}
+    for index in range(count):
+        for entry in _layer(config, first + index, files):
             if isinstance(entry, Tensor):
                 name = entry.checkpoint.removeprefix(f"model.layers.{first + index}.")
                 entry = replace(entry, checkpoint=f"mtp.layers.{index}.{name}")
             yield entry
-
-    nextn = f"blk.{first}.nextn."
-    last_norm = f"{nextn}shared_head_norm.weight"
-    yield Tensor(f"{nextn}eh_proj.weight", "mtp.fc.weight", (hidden, 2 * hidden))
-    for gguf, module in {
-        f"{nextn}enorm.weight": "pre_fc_norm_embedding",
-        f"{nextn}hnorm.weight": "pre_fc_norm_hidden",
-        last_norm if last_norm in files.tensors else FINAL_NORM: "norm",  # as in llama.cpp
-    }.items():
+    yield Tensor(f"blk.{first}.nextn.eh_proj.weight", "mtp.fc.weight", (hidden, 2 * hidden))
+    for gguf, module in zip(_norms(first, files), ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"), strict=True):
         yield Tensor(gguf, f"mtp.{module}.weight", (hidden,), values=minus_one)
-    # Copies of the model's embedding and head, and of the tensors above in later blocks.
-    yield from (Unused(f"{nextn}{table}.weight") for table in ("embed_tokens", "shared_head_head"))
-    yield from (Unused(f"blk.{first + index}.nextn.") for index in range(1, count))
+    yield from _own_tables(first)
+    yield from (Unused(f"blk.{first + index}.nextn.") for index in range(1, count))  # copies of the tensors above
 
 
-DRAFTERS = dict.fromkeys(("qwen35", "qwen35moe"), Drafter("mtp_num_hidden_layers", _qwen35_table))
+def _deepseek_table(config: Config, count: int, files: ModelFiles) -> Iterator[Entry]:
+    """DeepSeek's and GLM's checkpoints have each block as one more layer, with its own projection and norms."""
+    first, hidden = config["num_hidden_layers"], config["hidden_size"]
+    for index in range(first, first + count):
+        yield from _layer(config, index, files)
+        layer = f"model.layers.{index}"
+        yield Tensor(f"blk.{index}.nextn.eh_proj.weight", f"{layer}.eh_proj.weight", (hidden, 2 * hidden), dense=True)
+        for gguf, module in zip(_norms(index, files), ("enorm", "hnorm", "shared_head.norm"), strict=True):
+            yield Tensor(gguf, f"{layer}.{module}.weight", (hidden,))
+        yield from _own_tables(index)
+
+
+def _layer(config: Config, index: int, files: ModelFiles) -> Iterator[Entry]:
+    """Each block is an ordinary layer that follows the model's last."""
+    family = find_family(files)
+    longer = config | {"num_hidden_layers": index + 1, DRAFTERS[family.architecture].count_key: 0}
+    return (entry for entry in family.table(longer) if entry.gguf.startswith(f"blk.{index}."))
+
+
+def _norms(index: int, files: ModelFiles) -> tuple[str, str, str]:
+    """Those of the embedding, of the model's state, and of the block's output. As in llama.cpp, the last may lack."""
+    embedding, state, last = (f"blk.{index}.nextn.{name}.weight" for name in ("enorm", "hnorm", "shared_head_norm"))
+    return embedding, state, last if last in files.tensors else FINAL_NORM
+
+
+def _own_tables(index: int) -> Iterator[Entry]:
+    """vLLM puts the model's embedding and head in their place, as it does for a checkpoint."""
+    return (Unused(f"blk.{index}.nextn.{table}.weight") for table in ("embed_tokens", "shared_head_head"))
+
+
+DRAFTERS = {
+    **dict.fromkeys(("qwen35", "qwen35moe"), Drafter("mtp_num_hidden_layers", _qwen_table)),
+    "qwen3next": Drafter("num_nextn_predict_layers", _qwen_table),
+    **dict.fromkeys(("glm4moe", "deepseek2"), Drafter("num_nextn_predict_layers", _deepseek_table)),
+}

@@ -3,6 +3,7 @@
 import math
 
 from gguf_core.extensions import ModelFiles, read_floats, refusal
+from gguf_mtp import assistants
 from gguf_mtp.blocks import architecture, declared_blocks, holds_blocks
 from gguf_mtp.families import FINAL_NORM
 
@@ -18,7 +19,7 @@ def require_match(model: ModelFiles, files: ModelFiles, max_distance: float) -> 
     if difference := _difference(model, files, max_distance):
         cause = f"this belongs to another model than {model.path.name}: {difference}"
         raise refusal(files.path, cause, "Use the sidecar that was converted from the same checkpoint")
-    if not holds_blocks(files):
+    if not assistants.is_assistant(files) and not holds_blocks(files):
         raise refusal(files.path, "this file holds no MTP layer", "Name a sidecar, such as mtp-MODEL.gguf")
 
 
@@ -26,13 +27,17 @@ def norm_distance(model: ModelFiles, files: ModelFiles) -> float:
     """How far the two final norms are apart, relative to the model's. Zero where there is nothing to compare."""
     norms = [source.tensors.get(FINAL_NORM) for source in (model, files)]
     values = [read_floats(norm) for norm in norms if norm and norm.type.name == "F32"]
-    if len(values) < 2:
+    if len(values) < 2 or assistants.is_assistant(files):
         return 0.0
     own, other = values
     return math.dist(own, other) / (math.hypot(*own) or 1.0) if len(own) == len(other) else math.inf
 
 
 def _difference(model: ModelFiles, files: ModelFiles, max_distance: float) -> str | None:
+    sizes = [table.shape[0] for source in (model, files) if (table := source.tensors.get("token_embd.weight"))]
+    vocabularies = f"its vocabulary has {sizes[1]} tokens, not {sizes[0]}" if len(set(sizes)) > 1 else None
+    if assistants.is_assistant(files):
+        return assistants.difference(model, files) or vocabularies
     name = architecture(model)
     if architecture(files) != name:
         return f"its architecture is {architecture(files)!r:.60}, not {name!r}"
@@ -43,9 +48,8 @@ def _difference(model: ModelFiles, files: ModelFiles, max_distance: float) -> st
             own, other = model.metadata[key], files.metadata.get(key)
             if type(own) is type(other) is int and own != other:
                 return f"its {key} is {other}, not {own}"
-    sizes = [table.shape[0] for source in (model, files) if (table := source.tensors.get("token_embd.weight"))]
-    if len(set(sizes)) > 1:
-        return f"its vocabulary has {sizes[1]} tokens, not {sizes[0]}"
+    if vocabularies:
+        return vocabularies
     if not (distance := norm_distance(model, files)) <= max_distance:
         return f"the shapes agree, but its {FINAL_NORM} differs by {distance:.1%}"
     return None

@@ -44,6 +44,8 @@ def test_an_unknown_tensor(name, tensor, tmp_path):
     ("llama", "blk.1.attn_k.bias"),
     ("qwen3moe", "blk.1.ffn_up_exps.weight"),
     ("qwen35", "blk.2.ssm_a"),
+    ("deepseek3", "blk.1.attn_v_b.weight"),
+    ("phi3", "rope_factors_short.weight"),
 ])  # fmt: skip
 def test_a_missing_tensor(name, tensor, tmp_path):
     assert f"{tensor!r} is missing" in refusal_of(tmp_path, name, tensors={tensor: None})
@@ -64,6 +66,11 @@ def test_a_missing_tensor(name, tensor, tmp_path):
     ("qwen35", "rope.dimension_count", 512, "more than the head size"),
     ("qwen35", "ssm.group_count", 4, "not a multiple of the 4 key heads"),
     ("qwen35", "attention.recurrent_layers", [True, False], "not a list of 5 flags"),
+    ("deepseek2", "expert_gating_func", 4, "neither softmax nor sigmoid"),
+    ("deepseek2", "expert_group_count", 3, "does not fit the experts"),
+    ("deepseek2", "attention.temperature_scale", 0.1, "Mistral Large 3"),
+    ("granitehybrid", "attention.head_count_kv", [0, 0], "not the same in all attention layers"),
+    ("granitehybrid", "ssm.time_step_rank", 7, "no multiple"),
 ])  # fmt: skip
 def test_metadata_that_does_not_fit(name, key, value, cause, tmp_path):
     assert cause in refusal_of(tmp_path, name, {f"{name}.{key}": value})

@@ -8,6 +8,7 @@ from transformers import AutoConfig
 from gguf_core.families import find_family
 from gguf_core.files import open_model
 from gguf_core.hyperparameters import Hyperparameters
+from gguf_core.memory import cache_bytes
 from tests.support import model_file, smollm2, smollm2_checkpoint
 
 # Qwen3.8-27B's text_config, as quoted in public repositories. Its gate type, "swish", is the default SiLU.
@@ -99,3 +100,106 @@ def test_qwen35(name, sizes, published, state_mib):
     assert {key: config[key] for key in published} == published
     assert config.keys() - published.keys() == {"architectures", "dtype", "vocab_size", "tie_word_embeddings"}
     assert find_family(tiny).state_bytes(config) >> 20 == state_mib
+
+
+def config_with(name, keys, keep=()):
+    """The config of a tiny model's tensors under a published file's metadata, of which only `keep` is the tiny one's."""
+    tiny = open_model(model_file(name))
+    prefix = f"{tiny.metadata['general.architecture']}."
+    metadata = {key: value for key, value in tiny.metadata.items() if not key.startswith(prefix)}
+    metadata |= {prefix + key: tiny.metadata[prefix + key] for key in keep}
+    config = config_of(dataclasses.replace(tiny, metadata=metadata | {prefix + key: keys[key] for key in keys}))
+    return AutoConfig.for_model(**config), config
+
+
+def assert_same_network(ours, published):
+    ours, published = ours.to_dict(), published.to_dict()
+    differing = {key: (ours.get(key), value) for key, value in published.items() if ours.get(key) != value}
+    assert differing.keys() <= {"architectures", "dtype", "vocab_size", "tie_word_embeddings"}, differing
+
+
+def sizes(layers, context, hidden, width, heads, kv_heads, theta, epsilon):
+    keys = "block_count context_length embedding_length feed_forward_length attention.head_count"
+    keys += " attention.head_count_kv rope.freq_base attention.layer_norm_rms_epsilon"
+    return dict(zip(keys.split(), (layers, context, hidden, width, heads, kv_heads, theta, epsilon), strict=True))
+
+
+def yarn(factor, length):
+    return {"rope.scaling.type": "yarn", "rope.scaling.factor": factor, "rope.scaling.original_context_length": length}
+
+
+# Below, the metadata is that of published files, as llama.cpp prints it in public logs. The first of each lack keys that
+# the converter writes now. transformers' defaults are the config of the model that its documentation names.
+def test_gpt_oss_20b():
+    keys = sizes(24, 131072, 2880, 2880, 64, 8, 150000.0, 1e-5) | yarn(32.0, 4096)
+    keys |= {"expert_count": 32, "expert_used_count": 4, "expert_feed_forward_length": 2880}
+    ours, _ = config_with("gptoss", keys | {"attention.key_length": 64, "attention.sliding_window": 128})
+    assert_same_network(ours, AutoConfig.for_model("gpt_oss", num_hidden_layers=24, num_local_experts=32))
+
+
+def test_ministral_3():
+    keys = sizes(34, 262144, 4096, 14336, 32, 8, 1e6, 1e-5) | yarn(16.0, 16384)
+    keys |= {"rope.scaling.yarn_log_multiplier": 1.0, "attention.temperature_scale": 0.1}
+    ours, _ = config_with("mistral3", keys, keep=("rope.scaling.yarn_beta_fast", "rope.scaling.yarn_beta_slow"))
+    published = AutoConfig.for_model("ministral3")
+    del published.rope_parameters["type"], published.rope_parameters["max_position_embeddings"]  # repetitions
+    assert_same_network(ours, published)
+
+
+def test_deepseek_v3_gets_the_groups_of_experts_that_its_first_files_lack():
+    keys = sizes(61, 163840, 7168, 18432, 128, 128, 1e4, 1e-6) | yarn(40.0, 4096)
+    keys |= {"attention.q_lora_rank": 1536, "attention.kv_lora_rank": 512, "rope.dimension_count": 64}
+    keys |= {"attention.key_length": 192, "attention.value_length": 128, "rope.scaling.yarn_log_multiplier": 0.1}
+    keys |= {"expert_count": 256, "expert_used_count": 8, "expert_shared_count": 1, "expert_feed_forward_length": 2048}
+    keys |= {"leading_dense_block_count": 3, "expert_weights_scale": 2.5, "expert_weights_norm": True}
+    ours, config = config_with("deepseek3", keys | {"expert_gating_func": 2})
+    rope = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 40.0, "original_max_position_embeddings": 4096}
+    settings = {"rope_parameters": rope | {"mscale": 1.0, "mscale_all_dim": 1.0}, "max_position_embeddings": 163840}
+    assert_same_network(ours, AutoConfig.for_model("deepseek_v3", **settings, num_nextn_predict_layers=0))
+    assert cache_bytes(config, 1) == 61 * 576 * 2
+
+
+# These have the converter's keys for the sizes in transformers' defaults, less those that the first files lack.
+def test_qwen15_moe():
+    keys = sizes(24, 32768, 2048, 5632, 16, 16, 1e4, 1e-6) | {"expert_count": 60, "expert_used_count": 4}
+    assert_same_network(config_with("qwen2moe", keys)[0], AutoConfig.for_model("qwen2_moe"))
+
+
+def test_olmoe():
+    keys = sizes(16, 4096, 2048, 2048, 16, 16, 1e4, 1e-5) | {"expert_count": 64, "expert_used_count": 8}
+    assert_same_network(config_with("olmoe", keys)[0], AutoConfig.for_model("olmoe"))
+
+
+def test_mixtral_8x7b():
+    keys = sizes(32, 131072, 4096, 14336, 32, 8, 1e6, 1e-5) | {"expert_count": 8, "expert_used_count": 2}
+    assert_same_network(config_with("mixtral", keys)[0], AutoConfig.for_model("mixtral", head_dim=128))
+
+
+def test_qwen3_next():
+    keys = sizes(48, 32768, 2048, 5632, 16, 2, 1e4, 1e-6) | {"expert_count": 512, "expert_used_count": 10}
+    keys |= {"expert_feed_forward_length": 512, "expert_shared_feed_forward_length": 512}
+    keys |= {"ssm.group_count": 16, "ssm.time_step_rank": 32, "ssm.inner_size": 4096}
+    keep = ("ssm.conv_kernel", "ssm.state_size", "attention.key_length", "rope.dimension_count")
+    assert_same_network(config_with("qwen3next", keys, keep)[0], AutoConfig.for_model("qwen3_next"))
+
+
+def test_glm_47_flash_routes_by_sigmoid_though_its_first_files_do_not_say_so():
+    keys = sizes(47, 202752, 2048, 10240, 20, 1, 1e4, 1e-5) | {"attention.q_lora_rank": 768}
+    keys |= {"attention.key_length_mla": 256, "attention.value_length_mla": 256, "expert_weights_scale": 1.8}
+    keys |= {"expert_count": 64, "expert_used_count": 4, "expert_feed_forward_length": 1536}
+    keep = (
+        "attention.kv_lora_rank rope.dimension_count expert_shared_count expert_weights_norm leading_dense_block_count"
+    )
+    ours, config = config_with("glm4moelite", keys, keep.split())
+    assert_same_network(ours, AutoConfig.for_model("glm4_moe_lite"))
+    assert config["scoring_func"] == "sigmoid"
+
+
+@pytest.mark.parametrize(("experts", "step", "has_norms"), [(16, 1, True), (128, 2, False)], ids=["Scout", "Maverick"])
+def test_llama_4(experts, step, has_norms):
+    keys = sizes(48, 131072, 5120, 16384, 40, 8, 5e5, 1e-5) | {"expert_feed_forward_length": 8192}
+    keys |= {"expert_count": experts, "expert_used_count": 1, "interleave_moe_layer_step": step}
+    ours, _ = config_with("llama4", keys, keep=["attention.key_length"])
+    settings = {"num_local_experts": experts, "interleave_moe_layer_step": step, "use_qk_norm": has_norms}
+    of_the_tiny_model = {"head_dim": 64, "rope_parameters": ours.rope_parameters}
+    assert_same_network(ours, AutoConfig.for_model("llama4_text", **settings, **of_the_tiny_model))

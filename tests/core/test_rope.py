@@ -24,6 +24,7 @@ def rotary(head_size, **parameters):
     (128, 1e6, 16.0, 2.0, 32.0, 4096),
     (64, 5e5, 8.0, 1.0, 1.5, 8192),  # one frequency on the ramp
     (64, 5e5, 16.0, 1.0, 1.001, 8192),  # none
+    (128, 5e5, 16.0, 1.0, 1.0, 8192),  # Llama 4 Scout, which has no ramp at all
 ])  # fmt: skip
 def test_llama3_scaling_is_solved_from_its_divisors(head_size, theta, factor, low, high, length):
     ramp = {"low_freq_factor": low, "high_freq_factor": high, "original_max_position_embeddings": length}

@@ -19,7 +19,13 @@ NEW_TOKENS = 12
 def score(llm):
     """As in `probe.py`, but the reply is forced, so that it is the same in every engine."""
     generator = torch.Generator().manual_seed(0)
-    settings = {"max_tokens": NEW_TOKENS, "ignore_eos": True, "detokenize": False, "logprobs": -1, "prompt_logprobs": -1}
+    settings = {
+        "max_tokens": NEW_TOKENS,
+        "ignore_eos": True,
+        "detokenize": False,
+        "logprobs": -1,
+        "prompt_logprobs": -1,
+    }
     sequences = []
     for lengths in PROMPT_LENGTHS:
         prompts = [{"prompt_token_ids": torch.randint(500, (n,), generator=generator).tolist()} for n in lengths]

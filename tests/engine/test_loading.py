@@ -57,6 +57,15 @@ def test_every_family_loads_and_stays_quantized(load, name):
     assert any("lm_head" in key for key, _ in model.named_parameters()) != model.config.tie_word_embeddings
 
 
+@pytest.mark.parametrize(
+    ("name", "part", "kind"), [("qwen3next", "attn_gate", 8), ("granitehybrid", "ffn_up_shexp", 0)]
+)
+def test_a_type_for_each_part_of_a_matrix_that_the_checkpoint_has_whole(load, name, part, kind, tmp_path):
+    contents = Contents.read(model_file(name, "Q4_K_M"))
+    contents.tensors[f"blk.0.{part}.weight"] = Tensor.of(contents.tensors[f"blk.0.{part}.weight"].values(), kind)
+    assert_layers_match_the_twins(load, contents.write(tmp_path / "parts.gguf"))
+
+
 def test_ten_types_within_fused_layers(load):
     model = assert_layers_match_the_twins(load, mixed_file("llama"))
     stacks = [layer.quant_method.weights for layer in packed_layers(model).values()]

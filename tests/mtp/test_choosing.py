@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers import AutoConfig
 
 from gguf_core.engine.reading import checkpoint_tensors
 from gguf_core.extensions import GGUFError, Request
@@ -25,7 +26,9 @@ def draft_tensors(path):
 
 def assert_gives_back(path, folder):
     stored = load_file(folder / "model.safetensors")
-    expected = {name: values.float() for name, values in stored.items() if name.startswith("mtp.")}
+    block = ("mtp.", f"model.layers.{AutoConfig.from_pretrained(folder).num_hidden_layers}.")
+    lent = ("embed_tokens.weight", "shared_head.head.weight")
+    expected = {k: values.float() for k, values in stored.items() if k.startswith(block) and not k.endswith(lent)}
     torch.testing.assert_close(draft_tensors(path), expected, rtol=0, atol=3e-7)
 
 
@@ -48,7 +51,7 @@ def trunk(tmp_path):
     return write(split_off_mtp(model_file("qwen35", "Q4_K_M"))[0], tmp_path / "repo" / "Q4_K_M" / "model.gguf")
 
 
-@pytest.mark.parametrize("name", ["qwen35", "qwen35moe"])
+@pytest.mark.parametrize("name", ["qwen35", "qwen35moe", "qwen3next", "glm4moe", "glm4moelite"])
 def test_the_layer_gives_back_the_checkpoints_tensors(name, tmp_path):
     assert_gives_back(model_file(name), checkpoint(name))
     trunk, sidecar = split_off_mtp(model_file(name))
@@ -166,7 +169,7 @@ def test_a_file_that_only_declares_the_layer(tmp_path):
 
 
 def test_a_family_without_mtp():
-    with pytest.raises(GGUFError, match="MTP is supported for qwen35 and qwen35moe, not for qwen3"):
+    with pytest.raises(GGUFError, match="MTP is supported for deepseek2, .*, qwen3next, not for qwen3"):
         choose(model_file("qwen3", "Q4_K_M"))
 
 

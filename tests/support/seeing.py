@@ -42,6 +42,7 @@ SEERS = {
     "gemma4": Seer("_gemma4_vl", {}),
     "gemma4large": Seer("_gemma4_vl", {"large": True}),
     "smolvlm": Seer("_smolvlm", {}),
+    "llama4": Seer("_llama4_vl", {}),
 }
 TEXT_HALVES = ("qwen2vl", "qwen3vl", "qwen3vlmoe")
 """The architectures that only models with a tower have."""

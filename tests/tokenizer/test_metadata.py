@@ -60,6 +60,7 @@ def test_only_some_rules_take_whole_words_without_merges(load, label, ids):
     [
         ("tekken", ["camel", "Case", "'s", "Ġ", "1", "2", "3", "4", ".Ċ/"]),
         ("gpt-4o", ["camel", "Case's", "Ġ", "123", "4", ".Ċ/"]),
+        ("kimi-k2", ["camel", "Case's", "Ġ", "123", "4", ".Ċ", "/"]),
         ("minicpm5", ["camelCase", "'s", "Ġ", "123", "4", ".Ċ", "/"]),
     ],
 )
@@ -82,6 +83,12 @@ def test_replies_show_user_defined_tokens_and_hide_control_tokens(load):
 def test_fillers_are_no_tokens(load, kind):
     tokenizer = load({"[PAD7]": kind})
     assert (len(tokenizer), tokenizer.decode([0, 7])) == (7, "a")
+
+
+def test_a_default_id_does_not_make_a_letter_special(load):
+    tokenizer = load(bos_token_id=0, padding_token_id=1)
+    assert tokenizer.encode("ab") == [2]
+    assert tokenizer.decode([0, 1], skip_special_tokens=True) == "ab"
 
 
 def test_an_id_out_of_range_means_none(load):

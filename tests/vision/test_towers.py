@@ -61,7 +61,8 @@ def test_every_tower_has_a_quick_tiny_model():
 
 @pytest.mark.parametrize("name", NAMES)
 def test_the_two_files_give_back_every_tensor(name):
-    stored = one_by_one(load_file(SEERS[name].checkpoint() / "model.safetensors"))
+    stored = load_file(SEERS[name].checkpoint() / "model.safetensors")
+    stored = stored.items() if name == "llama4" else one_by_one(stored)  # vLLM takes Llama 4's experts only stacked
     expected = {canonical(key): values.float() for key, values in stored if not re.search(r"^mtp\.|audio", key)}
     ours = values_of(plan_model(open_model(SEERS[name].text())).weights) | tower_tensors(name, SEERS[name].projector())
     torch.testing.assert_close(ours, expected, rtol=0, atol=3e-7)

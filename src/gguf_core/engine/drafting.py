@@ -13,6 +13,7 @@ from vllm.triton_utils import HAS_TRITON
 from gguf_core.engine.claiming import hub_options
 from gguf_core.errors import GGUFError, refusal
 from gguf_core.extensions import Addition, Request, installed
+from gguf_core.families import find_family
 from gguf_core.files import ModelFiles
 from gguf_core.references import HubOptions, Role, find_model, is_gguf_reference
 from gguf_core.snapshot import build_snapshot
@@ -67,6 +68,8 @@ def point_at_drafter(
         if extension.draft_method:
             settings["method"] = extension.draft_method
             settings.pop("model", None)  # vLLM then builds the drafter from the target's snapshot
+            if find_family(files).drafts_for:
+                settings["model"] = str(build_snapshot(files, cache_root, with_tokenizer=False))
             return [] if files.path == model.path else [files]
     if request.draft_method == _MTP and all(extension.draft_method != _MTP for extension in installed().values()):
         cause = "MTP was asked for, but the plugin gguf_mtp is not loaded"

@@ -43,7 +43,9 @@ class GGUFLoader(BaseModelLoader):
         return DefaultModelLoader(stock).load_model(vllm_config, model_config, prefix)
 
     def create_model(self, vllm_config: Any, model_config: Any, prefix: str = "") -> Any:
-        tables_config = vllm_config.quant_config
+        tables_config, source = vllm_config.quant_config, model_config.hf_config.quantization_config
+        if source != tables_config.source:  # a drafter with a file of its own, built under its target's config
+            tables_config = tables_config.from_config(source)
         if _is_added_drafter(model_config):
             tables_config = tables_config.borrowing(embedding=_lends_embedding())
         with embeddings_built_with(tables_config):

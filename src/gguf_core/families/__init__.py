@@ -10,15 +10,24 @@ from gguf_core.table import Family
 
 
 @functools.cache
-def all_families() -> dict[str, Family]:
+def _registry() -> dict[str, Family]:
     modules = (f"{__name__}.{module.name}" for module in pkgutil.iter_modules(__path__))
     families = (family for name in modules for family in importlib.import_module(name).FAMILIES)
     return {family.architecture: family for family in families}
 
 
+def all_families() -> dict[str, Family]:
+    """Those that can be served, by architecture."""
+    return {name: family for name, family in _registry().items() if not family.drafts_for}
+
+
+def all_drafters() -> dict[str, Family]:
+    return {name: family for name, family in _registry().items() if family.drafts_for}
+
+
 def find_family(header: Header) -> Family:
     architecture = header.metadata.get("general.architecture")
-    if not isinstance(architecture, str) or architecture not in all_families():
+    if not isinstance(architecture, str) or architecture not in _registry():
         cause = f"the architecture {architecture!r:.60} is not supported"
         raise refusal(header.path, cause, f"Use one of: {', '.join(sorted(all_families()))}")
-    return all_families()[architecture]
+    return _registry()[architecture]

@@ -26,7 +26,8 @@ def build_config(model: Hyperparameters) -> Config:
         names = ("Glm4MoeLiteForCausalLM", "glm4_moe_lite")
 
     config = decoder.decoder_config(model, *names, kv_heads=model.count("attention.head_count"))
-    groups = _GROUPS.get((config["num_hidden_layers"], model.count("expert_count")), (1, 1))
+    layers = decoder.trunk_config(model, glm4moe.MTP_COUNT)["num_hidden_layers"]
+    groups = _GROUPS.get((layers, model.count("expert_count")), (1, 1))
     config |= glm4moe.feed_forward_config(model, groups) | _attention_config(model)
     if config["rope_parameters"]["rope_type"] == "yarn":
         # The file has a tenth of the second. Every published model has the two equal, or neither.

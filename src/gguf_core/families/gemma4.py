@@ -1,7 +1,6 @@
 """Gemma 4, dense and mixture of experts. Its norms are stored unchanged, and its two kinds of layer differ in size."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from gguf_core import decoder
 from gguf_core.errors import refusal
@@ -27,7 +26,7 @@ def build_config(model: Hyperparameters) -> Config:
     first_global = f"blk.{types.index(FULL)}"
     keys_are_values = not model.has_tensor(f"{first_global}.attn_v.weight", f"{first_global}.attn_qkv.weight")
 
-    heads = _per_layer(model, "attention.head_count_kv")
+    heads = decoder.per_layer(model, "attention.head_count_kv")
     local_heads = heads[types.index(SLIDING)] if SLIDING in types else heads[-1]
     global_heads = heads[-1] if keys_are_values else local_heads
     if heads != [global_heads if kind == FULL else local_heads for kind in types]:
@@ -52,7 +51,7 @@ def build_config(model: Hyperparameters) -> Config:
 
 
 def _feed_forward_config(model: Hyperparameters, layers: int, shared: int) -> Config:
-    widths = _per_layer(model, "feed_forward_length")
+    widths = decoder.per_layer(model, "feed_forward_length")
     doubled = widths[-1] != widths[0]
     if widths != [widths[0]] * (layers - shared) + [widths[0] * (1 + doubled)] * shared:
         raise model.refusal("feed_forward_length", "varies between layers in a way that vLLM cannot follow")
@@ -61,18 +60,6 @@ def _feed_forward_config(model: Hyperparameters, layers: int, shared: int) -> Co
         config |= decoder.experts_config(model) | {"enable_moe_block": True}
         config["top_k_experts"] = config.pop("num_experts_per_tok")
     return config
-
-
-def _per_layer(model: Hyperparameters, key: str) -> list[int]:
-    layers = decoder.layer_count(model)
-
-    def as_list(value: Any) -> list[Any]:
-        return value if isinstance(value, list) else [value] * layers
-
-    def is_valid(value: Any) -> bool:
-        return len(as_list(value)) == layers and all(type(count) is int and count > 0 for count in as_list(value))
-
-    return as_list(model.get(key, None, is_valid, f"one whole number above 0, or a list of {layers}"))
 
 
 def _global_rope(model: Hyperparameters, parameters: Config, head_size: int) -> Config:

@@ -6,10 +6,12 @@ from typing import Any
 from gguf_core import decoder
 from gguf_core.families.qwen2 import QWEN_PARSERS
 from gguf_core.hyperparameters import Hyperparameters
-from gguf_core.table import Config, Entry, Family, HeadCycle, Tensor, Unused
+from gguf_core.rope import with_partial_rotation
+from gguf_core.table import Config, Entry, Family, HeadCycle, Tensor
 from gguf_core.transforms import as_depthwise_filter, log_of_negative, minus_one, regroup_heads
 
 _RECURRENT, _FULL = "linear_attention", "full_attention"
+_MTP_COUNT = "mtp_num_hidden_layers"
 
 
 def dense_config(model: Hyperparameters) -> Config:
@@ -24,21 +26,14 @@ def moe_config(model: Hyperparameters) -> Config:
 
 def _hybrid_config(model: Hyperparameters, architecture: str, model_type: str) -> Config:
     config = decoder.decoder_config(model, architecture, model_type)
-    blocks, head_size = config["num_hidden_layers"], config["head_dim"]
-    if (draft_layers := model.count("nextn_predict_layers", 0, minimum=0)) >= blocks:
-        raise model.refusal("nextn_predict_layers", f"is {draft_layers}, which leaves none of the {blocks} blocks")
-    if (rotated := model.count("rope.dimension_count", head_size // 4)) > head_size:
-        raise model.refusal("rope.dimension_count", f"is {rotated}, more than the head size, {head_size}")
+    blocks, trunk = config["num_hidden_layers"], decoder.trunk_config(model, _MTP_COUNT)
     key_heads, value_heads = model.count("ssm.group_count"), model.count("ssm.time_step_rank")
     if value_heads % key_heads:
         raise model.refusal("ssm.time_step_rank", f"is {value_heads}, not a multiple of the {key_heads} key heads")
-    return config | {
-        "num_hidden_layers": blocks - draft_layers,
-        # Left out when there is none, since vLLM builds a checkpoint's MTP layer by the target's count.
-        **({"mtp_num_hidden_layers": draft_layers} if draft_layers else {}),
-        "layer_types": _layer_types(model, blocks)[: blocks - draft_layers],
-        "partial_rotary_factor": rotated / head_size,
-        "rope_parameters": config["rope_parameters"] | {"partial_rotary_factor": rotated / head_size},
+    return with_partial_rotation(model, config, 0.25) | {
+        # A count of none is left out, since vLLM builds a checkpoint's MTP layer by the target's count.
+        **{key: count for key, count in trunk.items() if count},
+        "layer_types": _layer_types(model, blocks)[: trunk["num_hidden_layers"]],
         "attn_output_gate": True,
         "linear_conv_kernel_dim": model.count("ssm.conv_kernel"),
         "linear_num_key_heads": key_heads,
@@ -60,10 +55,8 @@ def _layer_types(model: Hyperparameters, blocks: int) -> list[str]:
 
 
 def build_table(config: Config) -> Iterator[Entry]:
-    layers = config["num_hidden_layers"]
     yield from decoder.decoder(config, lambda index: decoder_layer(config, config["layer_types"][index]), minus_one)
-    for index in range(layers, layers + config.get("mtp_num_hidden_layers", 0)):
-        yield Unused(f"blk.{index}.")
+    yield from decoder.mtp_blocks(config, _MTP_COUNT)
 
 
 def decoder_layer(config: Config, layer_type: str, delta_net: Iterable[Entry] | None = None) -> Iterator[Entry]:

@@ -8,7 +8,7 @@ from gguf_core.files import ModelFiles, Store
 from gguf_core.header import Header
 from gguf_core.references.choosing import Reader, gguf_files
 from gguf_core.references.names import Name, distance, precision
-from gguf_core.references.roles import Role
+from gguf_core.references.roles import ASSISTANT_SUFFIX, Role
 
 logger = logging.getLogger(f"vllm.{__name__}")
 
@@ -78,4 +78,6 @@ def model_width(header: Header) -> object:
 
 def _outline(header: Header) -> tuple[object, ...]:
     embedding = header.tensors.get("token_embd.weight")
-    return header.metadata.get("general.architecture"), model_width(header), embedding and embedding.shape
+    architecture = str(header.metadata.get("general.architecture"))
+    width = header.metadata.get(f"{architecture}.embedding_length_out") or model_width(header)
+    return architecture.removesuffix(ASSISTANT_SUFFIX), width, embedding and embedding.shape[0]

@@ -5,7 +5,8 @@ from enum import Enum
 from gguf_core.errors import refusal
 from gguf_core.header import Header
 
-DRAFTER_ARCHITECTURES = ("dflash", "eagle3", "gemma4-assistant")
+DRAFTER_ARCHITECTURES = ("dflash", "eagle3")
+ASSISTANT_SUFFIX = "-assistant"  # after the architecture of the model that it drafts for
 
 
 class Role(Enum):
@@ -37,7 +38,8 @@ def role_of(header: Header) -> Role:
         return Role.DRAFTER
     if not header.tensors:
         return Role.VOCABULARY
-    if mtp_file(header) and not any(name.startswith("blk.0.") for name in header.tensors):
+    has_trunk = any(name.startswith("blk.0.") for name in header.tensors)
+    if str(architecture).endswith(ASSISTANT_SUFFIX) or (mtp_file(header) and not has_trunk):
         return Role.SIDECAR
     return Role.MODEL
 

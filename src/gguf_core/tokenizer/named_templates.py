@@ -1,23 +1,24 @@
 """Files converted from Mistral's own format hold only the name of a chat template that is built into llama.cpp."""
 
+from string import Template
 
-def _mistral(opening: str, closing: str, space: str, has_system_markers: bool = False) -> str:
-    """Without markers of its own, the system prompt opens the next user's turn."""
-    system = "'[SYSTEM_PROMPT]" + space + "' + message.content + '[/SYSTEM_PROMPT]'"
-    return (
-        "{{ bos_token }}{% set held = namespace(text='') %}{% for message in messages %}"
-        "{% if message.role == 'system' %}"
-        + ("{{ " + system + " }}" if has_system_markers else "{% set held.text = message.content + '\\n\\n' %}")
-        + "{% elif message.role == 'user' %}"
-        "{{ '" + opening + space + "' + held.text + message.content + '" + closing + "' }}{% set held.text = '' %}"
-        "{% else %}{{ '" + space + "' + message.content + eos_token }}{% endif %}{% endfor %}"
-    )
-
-
+# `opened` is the turn of the user that starts with the system prompt, in the versions that have no markers for it.
+_MISTRAL = Template(
+    "{{ bos_token }}"
+    "{% set system = messages | selectattr('role', '==', 'system') | map(attribute='content') | join('\\n\\n') %}"
+    "{% set turns = namespace(seen=0, all=messages | selectattr('role', '==', 'user') | list | length) %}"
+    "{% if system and not $opened %}{{ '[SYSTEM_PROMPT]$space' + system + '[/SYSTEM_PROMPT]' }}{% endif %}"
+    "{% for message in messages %}"
+    "{% if message.role == 'user' %}{% set turns.seen = turns.seen + 1 %}"
+    "{{ '$gap[INST]$space' + (system + '\\n\\n' if system and turns.seen == $opened else '') }}"
+    "{{ message.content + '$gap[/INST]' }}"
+    "{% elif message.role != 'system' %}{{ '$space' + message.content + eos_token }}{% endif %}"
+    "{% endfor %}"
+)
 NAMED = {
-    "mistral-v1": _mistral(" [INST]", " [/INST]", " "),
-    "mistral-v3": _mistral("[INST]", "[/INST]", " "),
-    "mistral-v3-tekken": _mistral("[INST]", "[/INST]", ""),
-    "mistral-v7": _mistral("[INST]", "[/INST]", " ", has_system_markers=True),
-    "mistral-v7-tekken": _mistral("[INST]", "[/INST]", "", has_system_markers=True),
+    "mistral-v1": _MISTRAL.substitute(gap=" ", space=" ", opened=1),
+    "mistral-v3": _MISTRAL.substitute(gap="", space=" ", opened="turns.all"),
+    "mistral-v3-tekken": _MISTRAL.substitute(gap="", space="", opened="turns.all"),
+    "mistral-v7": _MISTRAL.substitute(gap="", space=" ", opened=0),
+    "mistral-v7-tekken": _MISTRAL.substitute(gap="", space="", opened=0),
 }

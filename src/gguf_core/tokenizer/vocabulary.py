@@ -75,7 +75,7 @@ class Vocabulary:
         return index if 0 <= index < len(self.tokens) else None
 
     def marker_id(self, role: str) -> int | None:
-        """Likewise, but not a letter or sign. The converter copies the ids 0 and 1 that some configs have by default."""
+        """Likewise, but not a letter or sign. The converter copies a config's default ids, such as 0 or 1."""
         index = self.token_id(role)
         is_text = index is not None and len(self.tokens[index]) == 1 and self.types[index] == TokenType.NORMAL
         return None if is_text else index
