@@ -16,6 +16,7 @@ from gguf_core.plan import plan_model
 from gguf_core.snapshot import build_snapshot
 from tests.support import FAMILIES, Contents, Tensor, checkpoint, dense_twin, model_file
 from tests.support.old_layouts import with_old_latent_layout, with_separate_experts
+from tests.support.seeing import TEXT_HALVES
 from tests.support.tiny._small import one_by_one
 from tests.support.tiny.deepseek2 import LITE
 
@@ -45,7 +46,7 @@ def assert_same_tensors(path, original):
 
 def test_every_family_has_a_tiny_model():
     tested = {open_model(model_file(name)).metadata["general.architecture"] for name in FAMILIES}
-    assert tested == set(all_families())
+    assert tested | set(TEXT_HALVES) == set(all_families())
 
 
 @pytest.mark.parametrize("name", FAMILIES)

@@ -16,6 +16,13 @@ PROMPT_LENGTHS = [(400, 90, 33), (17,), (3,)]
 NEW_TOKENS = 12
 
 
+def by_token(steps):
+    """[steps, vocabulary] from vLLM's flat lists, in which each step has its own token and then all of them."""
+    width = steps.end_indices[-1] - steps.start_indices[-1]
+    tokens, values = (torch.tensor(flat).view(-1, width) for flat in (steps.token_ids, steps.logprobs))
+    return torch.full((len(tokens), int(tokens.max()) + 1), torch.nan).scatter(1, tokens, values)
+
+
 def score(llm):
     """As in `probe.py`, but the reply is forced, so that it is the same in every engine."""
     generator = torch.Generator().manual_seed(0)
@@ -29,12 +36,13 @@ def score(llm):
     sequences = []
     for lengths in PROMPT_LENGTHS:
         prompts = [{"prompt_token_ids": torch.randint(500, (n,), generator=generator).tolist()} for n in lengths]
-        forced = [SamplingParams(temperature=0, allowed_token_ids=[100 + n], **settings) for n in lengths]
+        forced = [
+            SamplingParams(temperature=0, flat_logprobs=True, allowed_token_ids=[100 + n], **settings) for n in lengths
+        ]
         for result in llm.generate(prompts, forced, use_tqdm=False):
             (reply,) = result.outputs
-            steps = [*result.prompt_logprobs[1:], *reply.logprobs]
-            logprobs = [[step[token].logprob for token in range(len(step))] for step in steps]
-            sequences.append((torch.tensor([*result.prompt_token_ids, *reply.token_ids]), torch.tensor(logprobs)))
+            logprobs = torch.cat([by_token(result.prompt_logprobs), by_token(reply.logprobs)])
+            sequences.append((torch.tensor([*result.prompt_token_ids, *reply.token_ids]), logprobs))
     return {"sequences": sequences}
 
 

@@ -7,9 +7,9 @@ from transformers import AutoTokenizer
 from tests.engine.references import engine_logprobs, logprobs, rms_gap
 from tests.engine.running import ON_GPU, probe, serve
 from tests.support import checkpoint, dense_twin, model_file
-from tools.demo_model import gpt2, gpt2_checkpoint
 from tests.support.old_layouts import in_q8_0, with_head_norms, with_old_latent_layout, with_separate_experts
 from tests.support.tiny.deepseek2 import LITE
+from tools.demo_model import gpt2, gpt2_checkpoint
 
 pytestmark = pytest.mark.slow
 on_cpu = pytest.mark.skipif(ON_GPU, reason="a test of the CPU back end")
