@@ -19,6 +19,7 @@ from tests.support.old_layouts import with_old_latent_layout, with_separate_expe
 from tests.support.seeing import TEXT_HALVES
 from tests.support.tiny._small import one_by_one
 from tests.support.tiny.deepseek2 import LITE
+from tools import architectures
 
 # What a config says about its origin, its tokens or training. Stop tokens have a test of their own.
 NOT_ABOUT_THE_NETWORK = {
@@ -47,6 +48,12 @@ def assert_same_tensors(path, original):
 def test_every_family_has_a_tiny_model():
     tested = {open_model(model_file(name)).metadata["general.architecture"] for name in FAMILIES}
     assert tested | set(TEXT_HALVES) == set(all_families())
+
+
+def test_the_manual_has_the_table_that_the_registries_give():
+    page = architectures.PAGE.read_text()
+    assert all(f"\n| `{name}` | " in page for name in all_families())
+    assert architectures.updated(page) == page, "Run python -m tools.architectures"
 
 
 @pytest.mark.parametrize("name", FAMILIES)

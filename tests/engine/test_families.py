@@ -1,5 +1,7 @@
 """Each family in an engine: its float file equals its checkpoint, and its quantized file its dense twin."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from transformers import AutoTokenizer
@@ -32,6 +34,9 @@ def dtype_of(name):
 def run(name, folder, *models, env=(), script="series_probe", **arguments):
     """The findings for each model, which may also be a dictionary of engine arguments."""
     series = [model if isinstance(model, dict) else {"model": str(model)} for model in models]
+    for changes in series:
+        if name == "glm4moelite" and not ON_GPU and Path(changes["model"]).is_dir():
+            changes["compilation_config"] = {"custom_ops": ["-rotary_embedding"]}  # what we set for its files
     arguments = {"dtype": dtype_of(name), "enforce_eager": True, "hf_overrides": OVERRIDES.get(name)} | arguments
     return probe(None, folder, env, script=script, series=series, **arguments)["series"]
 
@@ -57,14 +62,11 @@ def test_files_equal_their_checkpoint_and_their_twin(name, tmp_path):
     quantized = model_file(name, KINDS.get(name, "Q4_K_M"))
     models = (model_file(name, "BF16"), checkpoint(name), quantized, dense_twin(quantized))
     floats, original, packed, twin = run(name, tmp_path, *models)
-    print(
-        "FIGURE hf",
-        name,
-        [
-            round((a - b).abs().max().item(), 5)
-            for a, b in zip(engine_logprobs(floats), logprobs(checkpoint(name), floats, **OVERRIDES.get(name, {})))
-        ],
-    )
+    if dtype_of(name) == "float32":
+        # LongRoPE switches factors by the length of a sequence in transformers, and by the engine's limit in vLLM.
+        long = {"sequences": floats["sequences"][: 2 if name == "phi3" else None]}
+        exact = logprobs(checkpoint(name), long, **OVERRIDES.get(name, {}))
+        torch.testing.assert_close(engine_logprobs(long), exact, rtol=0, atol=1e-3)
     assert_equal(name, floats, original, "float file and checkpoint")
     assert_equal(name, packed, twin, "quantized file and twin")
     assert packed["packed"]

@@ -13,6 +13,7 @@ import gguf_core.engine.quantization  # noqa: F401  (registers the format)
 from gguf_core.engine.claiming import hub_options
 from gguf_core.engine.drafting import point_at_drafter, protect_recurrent_state, read_request
 from gguf_core.engine.fitting import fit_limits
+from gguf_core.engine.latent import protect_latent_attention
 from gguf_core.errors import refusal
 from gguf_core.extensions import choose_additions
 from gguf_core.families import find_family
@@ -48,7 +49,8 @@ def point_at_snapshot(args: EngineArgs) -> None:
     _mention_chat(args, model)
     weight_bytes = sum(tensor.nbytes for files in (model, *drafters) for tensor in files.tensors.values())
     weight_bytes += dense_bytes(projector) if projector else 0
-    if state_bytes := find_family(model).state_bytes(plan_model(model).config):
+    protect_latent_attention(args, config := plan_model(model).config)
+    if state_bytes := find_family(model).state_bytes(config):
         protect_recurrent_state(args, model)
     fit_limits(args, weight_bytes, state_bytes)
 
