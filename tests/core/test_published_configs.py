@@ -103,7 +103,7 @@ def test_qwen35(name, sizes, published, state_mib):
 
 
 def config_with(name, keys, keep=()):
-    """The config of a tiny model's tensors under a published file's metadata, of which only `keep` is the tiny one's."""
+    """The config of a tiny model's tensors under a published file's metadata. `keep` are the tiny one's keys."""
     tiny = open_model(model_file(name))
     prefix = f"{tiny.metadata['general.architecture']}."
     metadata = {key: value for key, value in tiny.metadata.items() if not key.startswith(prefix)}
@@ -128,8 +128,8 @@ def yarn(factor, length):
     return {"rope.scaling.type": "yarn", "rope.scaling.factor": factor, "rope.scaling.original_context_length": length}
 
 
-# Below, the metadata is that of published files, as llama.cpp prints it in public logs. The first of each lack keys that
-# the converter writes now. transformers' defaults are the config of the model that its documentation names.
+# Below, the metadata is that of published files, as llama.cpp prints it in public logs. The first files lack keys
+# that the converter writes now. The configs are transformers' defaults, which follow a published model of the family.
 def test_gpt_oss_20b():
     keys = sizes(24, 131072, 2880, 2880, 64, 8, 150000.0, 1e-5) | yarn(32.0, 4096)
     keys |= {"expert_count": 32, "expert_used_count": 4, "expert_feed_forward_length": 2880}

@@ -169,7 +169,7 @@ def test_a_file_that_only_declares_the_layer(tmp_path):
 
 
 def test_a_family_without_mtp():
-    with pytest.raises(GGUFError, match="MTP is supported for deepseek2, .*, qwen3next, not for qwen3"):
+    with pytest.raises(GGUFError, match=r"MTP is supported for deepseek2, .*, qwen3next, not for qwen3"):
         choose(model_file("qwen3", "Q4_K_M"))
 
 

@@ -22,7 +22,7 @@ def with_separate_experts(path):
 
 
 def with_old_latent_layout(path, keep_halves=False):
-    """`attn_kv_b` whole, and the keys of that time. ik_llama.cpp's files hold its halves too, with their heads stacked."""
+    """`attn_kv_b` whole, and the keys of that time. ik_llama.cpp's files also hold its halves, as matrices."""
     contents, keys = Contents.read(path), "deepseek2.attention"
     metadata, tensors = contents.metadata, contents.tensors
     for size in ("key_length", "value_length"):
