@@ -23,6 +23,11 @@ NAMES = (
 KINDS = {"gptoss": "MXFP4_MOE"}
 # The file cannot hold these, and Llama 4's own 8,192 would not show in a short prompt.
 OVERRIDES = {"llama4": {"attention_chunk_size": 128}}
+# vLLM's CPU back end needs these for the checkpoints. For the files, they are our defaults.
+CPU_REMEDIES = {
+    "glm4moelite": {"compilation_config": {"custom_ops": ["-rotary_embedding"]}},
+    "granitehybrid": {"enable_prefix_caching": False},
+}
 MTP = {"method": "mtp", "num_speculative_tokens": 2}
 DECODED = slice(-11, None)
 
@@ -35,8 +40,8 @@ def run(name, folder, *models, env=(), script="series_probe", **arguments):
     """The findings for each model, which may also be a dictionary of engine arguments."""
     series = [model if isinstance(model, dict) else {"model": str(model)} for model in models]
     for changes in series:
-        if name == "glm4moelite" and not ON_GPU and Path(changes["model"]).is_dir():
-            changes["compilation_config"] = {"custom_ops": ["-rotary_embedding"]}  # what we set for its files
+        if not ON_GPU and Path(changes["model"]).is_dir():
+            changes |= CPU_REMEDIES.get(name, {})
     arguments = {"dtype": dtype_of(name), "enforce_eager": True, "hf_overrides": OVERRIDES.get(name)} | arguments
     return probe(None, folder, env, script=script, series=series, **arguments)["series"]
 

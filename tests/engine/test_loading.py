@@ -11,6 +11,7 @@ from vllm.model_executor.layers.fused_moe import FusedMoEFactory
 
 from gguf_core import decoder
 from gguf_core.engine.experts import GGUFExpertsMethod
+from gguf_core.engine.gating import GatedLinearMethod
 from gguf_core.engine.linear import GGUFEmbeddingMethod, GGUFLinearMethod
 from gguf_core.engine.names import canonical
 from gguf_core.engine.packed import PackedMethod
@@ -35,7 +36,10 @@ def assert_layers_match_the_twins(load, path):
     torch.manual_seed(0)
     for name, layer in packed_layers(model).items():
         method, dense = layer.quant_method, twin.get_submodule(name)
-        if isinstance(method, GGUFLinearMethod):
+        if isinstance(method, GatedLinearMethod):
+            x, act_fn = torch.randn(3, 2 * layer.input_size), twin.get_submodule(name.replace("down_proj", "act_fn"))
+            torch.testing.assert_close(layer(x), dense(act_fn(x)), rtol=0, atol=1e-4, msg=name)
+        elif isinstance(method, GGUFLinearMethod):
             x = torch.randn(3, layer.input_size)
             torch.testing.assert_close(layer(x), dense(x), rtol=0, atol=1e-4, msg=name)
         elif isinstance(method, GGUFEmbeddingMethod):
@@ -64,6 +68,13 @@ def test_a_type_for_each_part_of_a_matrix_that_the_checkpoint_has_whole(load, na
     contents = Contents.read(model_file(name, "Q4_K_M"))
     contents.tensors[f"blk.0.{part}.weight"] = Tensor.of(contents.tensors[f"blk.0.{part}.weight"].values(), kind)
     assert_layers_match_the_twins(load, contents.write(tmp_path / "parts.gguf"))
+
+
+@pytest.mark.parametrize(("name", "activation"), [("qwen35moe", "silu"), ("gemma3", "gelu_tanh")])
+def test_down_projections_take_over_the_activation(load, name, activation):
+    model, _ = load(model_file(name, "Q4_K_M"))
+    downs = [layer for key, layer in packed_layers(model).items() if key.endswith("down_proj")]
+    assert {layer.quant_method.activation for layer in downs} == {activation}
 
 
 def test_ten_types_within_fused_layers(load):

@@ -16,6 +16,7 @@ from vllm.platforms import current_platform
 
 import gguf_kernels
 from gguf_core.engine.filling import fill_layers
+from gguf_core.engine.gating import fold_activations
 from gguf_core.engine.lora import load_adapter
 from gguf_core.engine.names import canonical
 from gguf_core.engine.packed import KernelUses, PackedMethod, config_mismatch
@@ -56,7 +57,10 @@ class GGUFLoader(BaseModelLoader):
         if _is_added_drafter(model_config):
             tables_config = tables_config.borrowing(embedding=_lends_embedding())
         with embeddings_built_with(tables_config):
-            return super().create_model(vllm_config, model_config, prefix)
+            model = super().create_model(vllm_config, model_config, prefix)
+        if not vllm_config.lora_config:  # an adapter of the down projection reads the same input
+            fold_activations(model)
+        return model
 
     def load_weights(self, model: torch.nn.Module, model_config: Any) -> None:
         load_planned(model, _planned_weights(model_config))
@@ -160,7 +164,7 @@ def _warm_up(layers: Iterable[PackedLayer]) -> None:
     uses = KernelUses()
     for layer, method in layers:
         method.declare_kernels(layer, uses)
-    gguf_kernels.warm_up(dense=uses.dense, embeddings=uses.embeddings, experts=uses.experts)
+    gguf_kernels.warm_up(**vars(uses))
 
 
 def _dense_tensors(model: torch.nn.Module, weights: Iterable[Weight]) -> Iterator[tuple[str, torch.Tensor]]:
