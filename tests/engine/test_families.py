@@ -50,7 +50,7 @@ def assert_equal(name, ours, theirs, what):
     """Within 1e-3 in float32. In bfloat16, within twice what that dtype costs the checkpoint in transformers."""
     first, second = engine_logprobs(ours), engine_logprobs(theirs)
     worst = (torch.cat(first) - torch.cat(second)).abs().max().item()
-    print(f"FIGURE {name}, {what}: RMS gap {rms_gap(first, second):.2g}, largest {worst:.2g}")
+    print(f"{name}, {what}: RMS gap {rms_gap(first, second):.2g}, largest {worst:.2g}")
     if dtype_of(name) == "float32":
         assert worst <= 1e-3
         return
@@ -99,7 +99,7 @@ def test_files_draft_what_their_checkpoint_and_their_twin_draft(name, tmp_path):
     floats, original, packed, twin = (f["drafts"] for f in run(name, tmp_path, *map(engine, sources), **arguments))
     agreed = [ours[0][0] == theirs[0][0] for ours, theirs in zip(packed, twin, strict=True)]
     drafts = [tuple(draft) for steps in original for draft in steps]
-    print(f"FIGURE {name}: {len(set(drafts))} different of {len(drafts)} drafts; twin: {sum(agreed)} of {len(agreed)}")
+    print(f"{name}: {len(set(drafts))} different of {len(drafts)} drafts; twin: {sum(agreed)} of {len(agreed)}")
     assert len(set(drafts)) >= len(original)
     assert floats == original
     # Random weights leave near ties, which bfloat16 decides either way. A miswired drafter agrees on next to none.
@@ -155,5 +155,5 @@ def test_real_gpt2_gives_transformers_log_probabilities(tmp_path):
         for step, top in zip(exact, reply.logprobs.top_logprobs[1:], strict=True)
         for token, value in top.items()
     ]
-    print(f"FIGURE GPT-2: the largest of {len(gaps)} gaps is {max(gaps):.2g}; {reply.text!r}")
+    print(f"GPT-2: the largest of {len(gaps)} gaps is {max(gaps):.2g}; {reply.text!r}")
     assert max(gaps) <= 1e-3

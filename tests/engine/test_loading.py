@@ -45,14 +45,18 @@ def assert_layers_match_the_twins(load, path):
         elif isinstance(method, GGUFEmbeddingMethod):
             ids, x = torch.arange(layer.org_vocab_size), torch.randn(3, layer.embedding_dim)
             torch.testing.assert_close(method.embedding(layer, ids), dense.weight[ids], rtol=0, atol=0, msg=name)
-            torch.testing.assert_close(method.apply(layer, x), x @ dense.weight[ids].T, rtol=0, atol=1e-4, msg=name)
+            torch.testing.assert_close(method.apply(layer, x), x @ dense.weight.T, rtol=0, atol=1e-4, msg=name)
     planned = plan_model(open_model(path)).weights.values()
     held = {weight.source.name for layer in packed_layers(model).values() for weight in layer.quant_method.weights}
     assert {weight.source.name for weight in planned if weight.is_packable and not weight.source.type.is_float} <= held
     return model
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+# vLLM's first look at a model class takes ten seconds, and these have no kind of layer that the others lack.
+PLAIN = ("deepseek2", "glm4moe", "granite", "mistral3", "olmoe", "qwen2moe", "stablelm")
+
+
+@pytest.mark.parametrize("name", [pytest.param(n, marks=pytest.mark.slow) if n in PLAIN else n for n in FAMILIES])
 def test_every_family_loads_and_stays_quantized(load, name):
     model = assert_layers_match_the_twins(load, model_file(name, "Q4_K_M"))
     parameters = {canonical(key): parameter for key, parameter in model.named_parameters()}
