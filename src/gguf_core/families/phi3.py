@@ -23,6 +23,7 @@ def build_config(model: Hyperparameters) -> Config:
         "intermediate_size": model.count("feed_forward_length"),
         "original_max_position_embeddings": length,
         "sliding_window": model.count("attention.sliding_window", 0, minimum=0) or None,
+        "pad_token_id": None,  # transformers' default lies beyond a smaller vocabulary
     }
 
 
