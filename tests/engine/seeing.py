@@ -113,13 +113,13 @@ class Reference:
 
 
 def _plain(name):
-    return canonical(name).replace("vision_model.", "")
+    return canonical(name).replace("tower.vision_model.", "tower.")
 
 
 def _stacked(tensors, name):
     """transformers holds a layer's experts in two tensors."""
     module, _, projection = name.rpartition(".")
-    if not module.endswith(".experts"):
+    if name in tensors:
         return tensors[name]
     parts = projection.split("_")[:-1]
     experts = itertools.takewhile(lambda index: f"{module}.{index}.up_proj.weight" in tensors, itertools.count())

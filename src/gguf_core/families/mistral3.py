@@ -8,7 +8,7 @@ from gguf_core.table import Config, Family
 def build_config(model: Hyperparameters) -> Config:
     beta = model.number("attention.temperature_scale", 0.0)
     names = ("Ministral3ForCausalLM", "ministral3") if beta else ("MistralForCausalLM", "mistral")
-    config = llama.shared_config(model, *names) | {"sliding_window": None}
+    config: Config = llama.shared_config(model, *names) | {"sliding_window": None}
     rope = config["rope_parameters"]
     if rope["rope_type"] == "yarn" and "rope.scaling.yarn_log_multiplier" in model:
         rope |= {"mscale": 1.0, "mscale_all_dim": model.number("rope.scaling.yarn_log_multiplier")}
