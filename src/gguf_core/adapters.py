@@ -32,7 +32,7 @@ def dense_targets(plan: Plan) -> list[str]:
     """The last names of the decoder's linear layers, without routers and routed experts."""
     matrices = (weight.entry for weight in plan.weights.values() if _is_linear(weight))
     layers = (entry for entry in matrices if entry.gguf.startswith("blk.") and ".ffn_gate_inp." not in entry.gguf)
-    return sorted({entry.checkpoint.split(".")[-2] for entry in layers})
+    return sorted({(entry.saved or entry).checkpoint.split(".")[-2] for entry in layers})
 
 
 def plan_adapter(adapter: Header, architecture: str, plan: Plan) -> list[Factors]:
@@ -41,6 +41,10 @@ def plan_adapter(adapter: Header, architecture: str, plan: Plan) -> list[Factors
     if stacked := [name for name, tensor in adapter.tensors.items() if len(tensor.shape) > 2]:
         raise refusal(adapter.path, f"the tensor {stacked[0]!r} adapts routed experts", MERGE_IT)
     adapted = [w.entry for w in plan.weights.values() if _is_linear(w) and f"{w.entry.gguf}.lora_b" in adapter.tensors]
+    if parts := [e for e in adapted if e.saved and e.saved.checkpoint != e.checkpoint]:
+        raise refusal(
+            adapter.path, f"it adapts {parts[0].gguf!r}, which is only a part of one of vLLM's layers", MERGE_IT
+        )
     ranks = {entry: adapter.tensors[f"{entry.gguf}.lora_b"].shape[-1] for entry in adapted}
     weights = plan_weights(adapter, (tensor for entry, rank in ranks.items() for tensor in _factors(entry, rank)))
     alpha = adapter.metadata.get("adapter.lora.alpha", 0)
@@ -59,7 +63,7 @@ def plan_adapter(adapter: Header, architecture: str, plan: Plan) -> list[Factors
 
 def _is_linear(weight: Weight) -> bool:
     entry = weight.entry
-    return len(entry.shape) == 2 and entry.gguf.endswith(".weight") and entry.values is None
+    return len(entry.shape) == 2 and ".weight" in entry.gguf and entry.values is None
 
 
 def _factors(entry: Tensor, rank: int) -> Iterator[Tensor]:
