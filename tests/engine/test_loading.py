@@ -13,10 +13,11 @@ from gguf_core import decoder
 from gguf_core.engine.experts import GGUFExpertsMethod
 from gguf_core.engine.gating import GatedLinearMethod
 from gguf_core.engine.linear import GGUFEmbeddingMethod, GGUFLinearMethod
+from gguf_core.engine.names import canonical
 from gguf_core.engine.packed import PackedMethod
 from gguf_core.errors import GGUFError
 from gguf_core.files import open_model
-from gguf_core.plan import plan_weights
+from gguf_core.plan import plan_model, plan_weights
 from tests.engine.running import ON_GPU
 from tests.support import FAMILIES, Contents, Tensor, dense_twin, mixed_file, model_file
 
@@ -45,15 +46,32 @@ def assert_layers_match_the_twins(load, path):
             ids, x = torch.arange(layer.org_vocab_size), torch.randn(3, layer.embedding_dim)
             torch.testing.assert_close(method.embedding(layer, ids), dense.weight[ids], rtol=0, atol=0, msg=name)
             torch.testing.assert_close(method.apply(layer, x), x @ dense.weight.T, rtol=0, atol=1e-4, msg=name)
+    planned = plan_model(open_model(path)).weights.values()
+    held = {weight.source.name for layer in packed_layers(model).values() for weight in layer.quant_method.weights}
+    assert {weight.source.name for weight in planned if weight.is_packable and not weight.source.type.is_float} <= held
     return model
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+# vLLM's first look at a model class takes ten seconds, and these have no kind of layer that the others lack.
+PLAIN = ("deepseek2", "glm4moe", "granite", "mistral3", "olmoe", "qwen2moe", "stablelm")
+
+
+@pytest.mark.parametrize("name", [pytest.param(n, marks=pytest.mark.slow) if n in PLAIN else n for n in FAMILIES])
 def test_every_family_loads_and_stays_quantized(load, name):
     model = assert_layers_match_the_twins(load, model_file(name, "Q4_K_M"))
-    tables = [parameter for key, parameter in model.named_parameters() if "embed_tokens" in key or "lm_head" in key]
+    parameters = {canonical(key): parameter for key, parameter in model.named_parameters()}
+    tables = [parameter for key, parameter in parameters.items() if "embed_tokens" in key or "lm_head" in key]
     assert {table.dtype for table in tables} == {torch.uint8}
     assert any("lm_head" in key for key, _ in model.named_parameters()) != model.config.tie_word_embeddings
+
+
+@pytest.mark.parametrize(
+    ("name", "part", "kind"), [("qwen3next", "attn_gate", 8), ("granitehybrid", "ffn_up_shexp", 0)]
+)
+def test_a_type_for_each_part_of_a_matrix_that_the_checkpoint_has_whole(load, name, part, kind, tmp_path):
+    contents = Contents.read(model_file(name, "Q4_K_M"))
+    contents.tensors[f"blk.0.{part}.weight"] = Tensor.of(contents.tensors[f"blk.0.{part}.weight"].values(), kind)
+    assert_layers_match_the_twins(load, contents.write(tmp_path / "parts.gguf"))
 
 
 @pytest.mark.parametrize(("name", "activation"), [("qwen35moe", "silu"), ("gemma3", "gelu_tanh")])

@@ -11,15 +11,10 @@ from gguf_core.engine.packed import KernelUses, PackedMatrix, PackedMethod, requ
 from gguf_core.engine.reading import dense_values
 from gguf_core.errors import refusal
 from gguf_core.plan import Weight
-from gguf_core.slicing import Piece, share
+from gguf_core.slicing import Piece, expert_share
 
 _ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "swigluoai")
-_UNSUPPORTED_SETTINGS = (
-    "apply_router_weight_on_input",
-    "swiglu_limit",
-    "swiglu_alpha",
-    "swiglu_beta",
-)
+_UNSUPPORTED_SETTINGS = ("swiglu_limit", "swiglu_alpha", "swiglu_beta")
 
 
 class GGUFExpertsMethod(PackedMethod, FusedMoEMethodBase):
@@ -44,7 +39,7 @@ class GGUFExpertsMethod(PackedMethod, FusedMoEMethodBase):
         gate, up, down = self.matrices
         width = intermediate_size_per_partition * self.moe.tp_size
         require_shape([gate, up], (layer.global_num_experts, 2 * width, hidden_size))
-        self.held = share(width, intermediate_size_per_partition, self.moe.tp_rank, self.moe.tp_size)
+        self.held = expert_share(down, self.moe.tp_rank, self.moe.tp_size)
         hidden = range(hidden_size)
         pieces = [Piece(gate, self.held), Piece(up, self.held)]
         self.gate_up = PackedMatrix(pieces, hidden, params_dtype, num_experts)
@@ -60,6 +55,8 @@ class GGUFExpertsMethod(PackedMethod, FusedMoEMethodBase):
         unsupported = [name for name in _UNSUPPORTED_SETTINGS if getattr(layer, name)]
         if self.activation not in _ACTIVATIONS:
             unsupported.append(f"the activation {self.activation}")
+        if layer.apply_router_weight_on_input and layer.top_k > 1:
+            unsupported.append("weighting the input of more than one expert")
         if unsupported:
             cause = f"quantized experts do not support {', '.join(unsupported)}"
             raise refusal(self.weights[0].source.path, cause, "Serve the original checkpoint")
@@ -94,6 +91,8 @@ class GGUFExpertsMethod(PackedMethod, FusedMoEMethodBase):
         shared_experts: Any,
         shared_experts_input: torch.Tensor | None,
     ) -> torch.Tensor:
+        if layer.apply_router_weight_on_input:  # Llama 4, whose tokens have one expert each
+            x, topk_weights = x * topk_weights.to(x.dtype), torch.ones_like(topk_weights)
         return gguf_kernels.routed_experts(
             x,
             topk_ids,
