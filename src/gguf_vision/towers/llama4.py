@@ -66,6 +66,7 @@ class Llama4(SiglipTower):
         size = {"height": self.image_size, "width": self.image_size}
         return {
             "processor_class": "Llama4Processor",
+            "chat_template": None,  # else this class's own would win over the file's
             "patch_size": self.patch_size,
             "pixel_shuffle_ratio": 1 / self.pooling,
             "image_processor": {"image_processor_type": "Llama4ImageProcessor", "size": size} | self.normalization(),
