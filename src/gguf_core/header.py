@@ -8,6 +8,7 @@ import itertools
 import math
 import mmap
 import os
+import re
 import stat
 import struct
 from collections.abc import Callable, Iterator, Mapping
@@ -25,6 +26,8 @@ ReadRange = Callable[[int, int], bytes]
 _SCALAR_CODES = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _STRING, _ARRAY = 8, 9
 _LENGTH = struct.Struct("<Q")
+# A length ends in zeros. Then comes a string in which no space is seen, not counting one that is the next length.
+_UNSPACED = re.compile(rb"\0\0\0\0\0\0(?=[^\0])(?!.[^ \0]*+ (?!.\0))", re.DOTALL)
 _DEFAULT_ALIGNMENT = 32
 _MAX_DIMENSIONS = 4
 _MAX_NESTING = 4
@@ -109,6 +112,15 @@ class _Metadata(Mapping[str, Any]):
 
     def __len__(self) -> int:
         return len(self._values)
+
+
+def surely_pairs(metadata: Mapping[str, Any], key: str) -> bool:
+    """Whether the bytes of a list of strings show a space after each one's start. That is far quicker than decoding.
+
+    False is no proof of the opposite.
+    """
+    value = metadata._values.get(key) if isinstance(metadata, _Metadata) else None
+    return isinstance(value, _EncodedStrings) and not _UNSPACED.search(value.data + _LENGTH.pack(1))
 
 
 class _LongerHeaderError(Exception):

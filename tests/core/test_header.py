@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from gguf_core.errors import GGUFError
 from gguf_core.files import open_model
 from gguf_core.ggml_types import TYPES
-from gguf_core.header import fetch_header, read_header
+from gguf_core.header import fetch_header, read_header, surely_pairs
 from gguf_core.plan import plan_model
 from tests.support import Contents, Tensor, model_file
 
@@ -35,6 +35,20 @@ def refusal_of(data, folder):
 def with_type(data, tensor, type_id):
     position = data.index(tensor.encode()) + len(tensor) + 4 + 2 * 8  # past the rank and two dimensions
     return data[:position] + struct.pack("<I", type_id) + data[position + 4 :]
+
+
+_WORDS = st.text("a▁ \0", max_size=3) | st.sampled_from(["a" * size for size in (30, 32, 254, 256, 286, 8190)])
+
+
+@settings(seeded, max_examples=300)
+@given(pairs=st.lists(st.tuples(_WORDS, st.sampled_from([" ", " ", " ", ""]), _WORDS), min_size=1, max_size=3))
+def test_strings_are_only_taken_for_pairs_if_they_are(pairs, tmp_path):
+    lines = ["".join(parts) for parts in pairs]
+    metadata = read_header(Contents({"merges": lines}, {}).write(tmp_path / "merges.gguf")).metadata
+    if surely_pairs(metadata, "merges"):
+        assert all(" " in line[1:] for line in lines)
+    else:
+        assert not all(len(line.split(" ")) == 2 == len(line.split()) and "\0" not in line for line in lines)
 
 
 def test_the_table_of_types_agrees_with_the_gguf_package():

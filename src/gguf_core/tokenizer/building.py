@@ -38,7 +38,7 @@ def check_vocabulary(vocabulary: Vocabulary) -> None:
         vocabulary.scores()
         vocabulary.value("add_space_prefix", bool, True)
     else:
-        vocabulary.merge_lines()
+        vocabulary.check_merges()
     _ = vocabulary.types
     for role in ("bos", "eos"):
         vocabulary.value(f"add_{role}_token", bool, False)

@@ -5,7 +5,7 @@ from enum import IntEnum
 from typing import Any, TypeVar
 
 from gguf_core.errors import GGUFError, refusal
-from gguf_core.header import Header
+from gguf_core.header import Header, surely_pairs
 
 T = TypeVar("T")
 
@@ -65,6 +65,10 @@ class Vocabulary:
         if odd := [line for line in lines if " " not in line or (line[0] == " " and " " not in line[1:])]:
             raise self.refusal("merges", f"holds {odd[0]!r:.60}, which is not a pair of tokens")
         return lines
+
+    def check_merges(self) -> None:
+        if not surely_pairs(self._header.metadata, f"{_PREFIX}merges"):
+            self.merge_lines()
 
     def merges(self) -> list[tuple[str, str]]:
         return [(line[: (gap := line.find(" ", 1))], line[gap + 1 :]) for line in self.merge_lines()]
