@@ -62,14 +62,14 @@ def python(*arguments: object, **environment: str) -> str:
 
 
 def commands(scratch: Path) -> Iterator[Row]:
-    """Whole processes, with the interpreter's start."""
+    """Whole processes, with the interpreter's start. The first leaves the bytecode that an install would have."""
     vocabulary = read_header(llama_cpp.source() / "models" / "ggml-vocab-gemma-4.gguf").metadata
     tokenizer = {key: vocabulary[key] for key in vocabulary if key.startswith("tokenizer.")}
     file = scratch / "gemma-4-vocabulary.gguf"
     synthetic.write(dataclasses.replace(_TINY, vocabulary=len(tokenizer["tokenizer.ggml.tokens"])), file, tokenizer)
 
     def run(command: str, cache: str) -> str:
-        return python("-m", "gguf_core.cli", command, file, VLLM_CACHE_ROOT=cache)
+        return python("-m", "gguf_core.cli", command, file, VLLM_CACHE_ROOT=cache, PYTHONDONTWRITEBYTECODE="")
 
     yield Row("`inspect`, with Gemma 4's vocabulary", best_time(lambda: run("inspect", str(scratch))), 0.5, "s")
     yield Row("Building its snapshot", best_time(lambda: run("prepare", tempfile.mkdtemp(dir=scratch))), 3, "s")

@@ -97,7 +97,7 @@ class Vocabulary:
 
     def _list(self, key: str, *kinds: type) -> list[Any]:
         values = self.value(key, list)
-        if not set(map(type, values)) <= set(kinds):
+        if values and type(values[0]) not in kinds:  # a file's lists are of one type
             raise self.refusal(key, f"is not a list of {kinds[-1].__name__}")
         return values
 
