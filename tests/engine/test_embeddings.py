@@ -33,7 +33,9 @@ def test_embeddings_match_the_dense_twin(pooling, tmp_path):
 
     @torch.no_grad()
     def reference(dtype):
-        model = AutoModelForCausalLM.from_pretrained(twin, dtype=dtype, attn_implementation="eager").model
+        model = AutoModelForCausalLM.from_pretrained(
+            twin, dtype=dtype, attn_implementation="eager", use_kernels=False
+        ).model
         states = [model(torch.tensor([ids])).last_hidden_state[0].float() for ids in prompts]
         return [torch.nn.functional.normalize(x[-1] if pooling == "last" else x.mean(0), dim=0) for x in states]
 

@@ -13,6 +13,7 @@ from tests.engine.running import ON_GPU, best_dtype
 from tests.engine.stepping import assert_same_scores, probe_steps, side_by_side
 from tests.engine.test_mtp import mtp
 from tests.support import dense_twin, mixed_file, model_file
+from tests.support.adapters import LINEAR
 
 slow, gpu = pytest.mark.slow, pytest.mark.gpu
 DRAFTS = mtp(2) if HAS_TRITON else None  # without Triton, vLLM neither reloads a drafter nor caches prefixes with one
@@ -21,7 +22,8 @@ DRAFTS = mtp(2) if HAS_TRITON else None  # without Triton, vLLM neither reloads 
 @slow
 @pytest.mark.parametrize(("family", "arguments"), [
     ("qwen35moe", {"speculative_config": DRAFTS}),
-    ("llama", {"enable_lora": True, "enforce_eager": True}),  # with which vLLM 0.36 reloads in another way
+    # With LoRA, vLLM 0.36 reloads in another way.
+    ("llama", {"enable_lora": True, "lora_target_modules": LINEAR, "enforce_eager": True}),
 ], ids=["qwen35moe", "llama"])  # fmt: skip
 def test_sleeping_and_waking_change_nothing(family, arguments, tmp_path):
     path, dtype = mixed_file(family), best_dtype(family)
@@ -140,6 +142,12 @@ def test_what_cannot_work_is_refused_by_name(configure, arguments, cause):
 def test_what_would_fail_at_the_first_request_on_a_cpu_is_refused(configure, flag, cause):
     with pytest.raises(GGUFError, match=cause):
         configure(model_file("qwen3moe"), **{flag: 2})
+
+
+@pytest.mark.skipif(HAS_TRITON, reason="a fault of the CPU back end")
+def test_a_pipeline_with_a_drafter_is_refused_on_a_cpu(configure):
+    with pytest.raises(GGUFError, match="cannot start a pipeline with a drafter"):
+        configure(model_file("qwen35"), pipeline_parallel_size=2, enforce_eager=False, speculative_config=mtp(1))
 
 
 @pytest.mark.skipif(HAS_TRITON, reason="a fault of the CPU back end")

@@ -27,13 +27,15 @@ def renamed(adapter, folder, old, new):
     return write_peft(folder, {name.replace(old, new): values for name, values in read_peft(adapter).items()})
 
 
+# Left to itself, vLLM 0.32 prepares the head for adapters too, and then cannot score prompts.
 @slow
 @pytest.mark.parametrize(("family", "targets", "arguments"), [
     pytest.param("llama", WITH_EMBEDDING, {"lora_target_modules": WITH_EMBEDDING, "enforce_eager": True}, id="llama"),
-    pytest.param("qwen35", HYBRID, {}, id="qwen35"),
+    pytest.param("qwen35", HYBRID, {"lora_target_modules": HYBRID}, id="qwen35"),
     pytest.param("qwen35moe", HYBRID, {}, id="qwen35moe"),
     pytest.param("llama", LINEAR, {}, id="compiled", marks=pytest.mark.gpu),
-    pytest.param("llama", LINEAR, {"tensor_parallel_size": 2}, id="tensor parallel", marks=on_cpu),
+    pytest.param("llama", LINEAR, {"lora_target_modules": LINEAR, "tensor_parallel_size": 2},
+                 id="tensor parallel", marks=on_cpu),
 ])  # fmt: skip
 def test_both_formats_equal_the_twin_with_the_adapter(family, targets, arguments, tmp_path):
     path, dtype, peft = model_file(family, "Q4_K_M"), best_dtype(family), peft_adapter(family, targets)

@@ -10,9 +10,7 @@ import torch
 from tests.engine.references import assert_matches, twin_checkpoint
 from tests.engine.running import ON_GPU, best_dtype, serve
 from tests.engine.stepping import TWO_CORES, assert_same_scores, probe_steps
-from tests.engine.test_mtp import first_draft_acceptance, mtp
 from tests.support import model_file
-from tests.support.drafting import reciting_model
 
 slow = pytest.mark.slow
 pytestmark = pytest.mark.skipif(ON_GPU, reason="the ranks are two cores of a CPU")
@@ -38,9 +36,13 @@ def quantized(family):
 
 @pytest.fixture(scope="module")
 def one_rank(tmp_path_factory):
-    return functools.cache(
-        lambda family: probe_steps(quantized(family), tmp_path_factory.mktemp(family), dtype=best_dtype(family))
-    )
+    @functools.cache
+    def one_rank(family, like_a_pipeline=False):
+        """A pipeline's mode takes other implementations of the norms, which round differently in bf16."""
+        arguments = MODES["pipeline"] | {"pipeline_parallel_size": 1} if like_a_pipeline else {}
+        return probe_steps(quantized(family), tmp_path_factory.mktemp(family), dtype=best_dtype(family), **arguments)
+
+    return one_rank
 
 
 def layer_bytes(parameters):
@@ -61,7 +63,8 @@ def layer_bytes(parameters):
 ])  # fmt: skip
 def test_two_ranks_score_as_one(one_rank, family, mode, tmp_path):
     arguments = {name: value for word in mode.split() for name, value in MODES[word].items()}
-    path, dtype, expected = quantized(family), best_dtype(family), one_rank(family)
+    path, dtype = quantized(family), best_dtype(family)
+    expected = one_rank(family, True) if (mode, dtype) == ("pipeline", "bfloat16") else one_rank(family)
     findings = probe_steps(path, tmp_path, env=TWO_CORES, dtype=dtype, **arguments)
     if dtype == "float32" or mode == "pipeline":
         assert_same_scores(findings["base"], expected["base"], atol=1e-3)
@@ -96,11 +99,3 @@ def test_data_parallel_copies_score_as_one(one_rank, tmp_path, monkeypatch):
         scores = list(clients.map(score, range(len(sequences))))
         assert all(server.metric("vllm:prompt_tokens_total", engine=engine) for engine in "01")
     torch.testing.assert_close(scores, [values for _, values in sequences], rtol=0, atol=1e-3)
-
-
-@slow
-def test_mtp_drafts_on_the_last_rank_of_a_pipeline(tmp_path, monkeypatch):
-    monkeypatch.setenv(*next(iter(TWO_CORES.items())))
-    monkeypatch.setenv("VLLM_PP_LAYER_PARTITION", "2,0")  # each stage needs attention, and the drafter has its own
-    model = reciting_model(tmp_path, "Q4_K_M", experts=True)
-    assert first_draft_acceptance(model, tmp_path, mtp(2), **MODES["pipeline"]) >= 0.9

@@ -68,6 +68,8 @@ def _conflicts(args: EngineArgs, plan: Plan) -> Iterator[tuple[str, str]]:
     if args.pipeline_parallel_size > 1 and (args.enforce_eager or args.enable_lora) and _has_older_cpu_runner():
         cause = "on this platform, vLLM fails at the first request of a pipeline with --enforce-eager or --enable-lora"
         yield cause, "Leave that flag out, or use --tensor-parallel-size"
+    if args.pipeline_parallel_size > 1 and args.speculative_config and _has_older_cpu_runner():
+        yield "on this platform, vLLM cannot start a pipeline with a drafter", "Use --tensor-parallel-size"
     head = plan.weights.get("lm_head.weight") or plan.weights.get("model.embed_tokens.weight")
     if head and not head.source.type.is_float and args.runner != "pooling":
         yield from _head_conflicts(args)
