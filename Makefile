@@ -3,8 +3,11 @@
 PYTHON ?= python3
 VENV ?= .venv
 PORT ?= 8000
-ENGINE ?= $(if $(shell nvidia-smi --list-gpus 2>/dev/null | grep '^GPU'),cuda,cpu)
+NVIDIA_GPUS = $(shell nvidia-smi --list-gpus 2>/dev/null | grep '^GPU')
+ENGINE ?= $(if $(NVIDIA_GPUS),cuda,cpu)
 
+# Looked up before VENV joins the path.
+override PYTHON := $(or $(shell command -v $(PYTHON)),$(PYTHON))
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed-$(ENGINE)
 # vLLM starts tools such as ninja by name.
@@ -17,12 +20,13 @@ DEMO_FLAGS_cpu := --mm-processor-kwargs '{"size": {"longest_edge": 512}}'
 INSTALL_FLAGS_cpu := --override tools/cpu-overrides.txt
 SERVE_FLAGS := --host 127.0.0.1 --port $(PORT) $(SERVE_FLAGS_$(ENGINE))
 
-.PHONY: help install serve lint format test test-all
+.PHONY: help install serve lint format test test-all test-gpu gpu-tests
 
 help:
 	@echo 'make serve [MODEL=REF] [PORT=8000] [ARGS=FLAGS]   serve a GGUF file, or a small demo, on 127.0.0.1'
 	@echo 'make test [ARGS=FLAGS]                            lint, then the quick tests'
 	@echo 'make test-all [ARGS=FLAGS]                        lint, then every test'
+	@echo 'make test-gpu [ARGS=FLAGS]                        test the kernels and a few engines on your GPU'
 	@echo 'make install | lint | format'
 
 install: $(INSTALLED)
@@ -58,14 +62,34 @@ test: lint
 test-all: lint
 	$(BIN)/pytest $(ARGS)
 
+# PyPI has no vLLM for ROCm, so one that PYTHON already has comes first. The test tools go into a layer over it.
+test-gpu:
+	@if $(PYTHON) -c 'import sys, importlib.util; sys.exit(not importlib.util.find_spec("vllm"))'; then \
+		$(PYTHON) tools/find_gpu.py && $(MAKE) gpu-tests ENGINE=own VENV=$(VENV)-own PYTHON=$(PYTHON); \
+	elif [ -n "$(NVIDIA_GPUS)" ]; then \
+		$(MAKE) gpu-tests ENGINE=cuda; \
+	else \
+		echo 'No GPU was found by nvidia-smi, so nothing was tested. For ROCm, activate the environment that has vLLM.' >&2; \
+		exit 1; \
+	fi
+
+gpu-tests: $(INSTALLED)
+	@$(BIN)/python tools/find_gpu.py
+	$(BIN)/python -m pytest -m '(gpu or end_to_end) and not slow' --numprocesses 2 --dist worksteal $(ARGS)
+
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: pass PYTHON=...")'
 	$(PYTHON) -m venv $(VENV)
 
-# Bytecode is compiled now because, where Python is told not to write any, every engine start would compile it again.
 $(INSTALLED): pyproject.toml tools/cpu-overrides.txt | $(BIN)/python
+ifeq ($(ENGINE),own)
+	$(PYTHON) tools/share_packages.py $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+else
 	$(BIN)/python -m pip install --quiet uv
+# Bytecode is compiled now because, where Python is told not to write any, every engine start would compile it again.
 	$(BIN)/uv pip install --python $(BIN)/python --compile-bytecode $(INSTALL_FLAGS_$(ENGINE)) --editable '.[dev,$(ENGINE)]'
+endif
 ifeq ($(ENGINE),cpu)
 	$(BIN)/python tools/name_vllm.py
 endif

@@ -1,5 +1,6 @@
 """The entry point that vLLM calls in each of its processes, whatever the model."""
 
+import functools
 import os
 
 _MAX_TOKENS_VARIABLE = "VLLM_GGUF_MMQ_MAX_TOKENS"
@@ -9,7 +10,11 @@ def register() -> None:
     """Teach vLLM to recognise a GGUF file. The rest is imported only when one is served."""
     from vllm import envs
 
-    from gguf_core.engine.patches import claim_gguf_references
+    from gguf_core.engine import patches, versions
 
-    envs.environment_variables[_MAX_TOKENS_VARIABLE] = lambda: os.getenv(_MAX_TOKENS_VARIABLE)
-    claim_gguf_references()
+    for name in (_MAX_TOKENS_VARIABLE, versions.ANY_VERSION_VARIABLE):
+        envs.environment_variables[name] = functools.partial(os.getenv, name)
+    if versions.is_supported():
+        patches.claim_gguf_references()
+    else:
+        patches.refuse_gguf_references(versions.refuse_if_gguf)

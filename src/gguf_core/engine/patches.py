@@ -16,9 +16,7 @@ from gguf_core.references import HubOptions, is_gguf_reference
 @functools.cache
 def claim_gguf_references() -> None:
     """Point the engine's arguments at a snapshot, just before vLLM first reads the model."""
-    for name in ("create_engine_config", "create_model_config"):
-        method = getattr(arg_utils.EngineArgs, name)
-        setattr(arg_utils.EngineArgs, name, _after_rewriting(method))
+    _wrap_config_builders(_after_rewriting)
 
     # Offline, vLLM takes whatever is not an existing path for a Hub repository.
     get_model_path = arg_utils.get_model_path
@@ -47,6 +45,26 @@ def _after_rewriting(method: Callable[..., Any]) -> Callable[..., Any]:
         return config
 
     return wrapper
+
+
+@functools.cache
+def refuse_gguf_references(refuse_if_gguf: Callable[[str], None]) -> None:
+    """The only patch on a release of vLLM that we do not support."""
+
+    def after_checking(method: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(method)
+        def wrapper(engine_args: arg_utils.EngineArgs, *args: Any, **kwargs: Any) -> Any:
+            refuse_if_gguf(engine_args.model)
+            return method(engine_args, *args, **kwargs)
+
+        return wrapper
+
+    _wrap_config_builders(after_checking)
+
+
+def _wrap_config_builders(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    for name in ("create_engine_config", "create_model_config"):
+        setattr(arg_utils.EngineArgs, name, wrap(getattr(arg_utils.EngineArgs, name)))
 
 
 @functools.cache
