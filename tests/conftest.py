@@ -1,5 +1,6 @@
 import contextlib
 import logging
+from pathlib import Path
 
 import pytest
 
@@ -53,3 +54,17 @@ def log(caplog):
             stack.callback(logger.removeHandler, caplog.handler)
             stack.enter_context(caplog.at_level(logging.INFO, logger.name))
         yield caplog
+
+
+@pytest.fixture(params=["folder", "hub"])
+def place(request, tmp_path):
+    """Puts files into a folder or a Hub repository, and returns its reference: one rule holds for both."""
+    from tests.support.folders import fill
+
+    def place(files):
+        if request.param == "folder":
+            return fill(tmp_path / "mes modèles", files)
+        request.getfixturevalue("hub").publish("org/repo", files)
+        return Path("org/repo")
+
+    return place

@@ -8,8 +8,7 @@ from gguf_core.errors import GGUFError
 from gguf_core.files import open_model
 from gguf_core.header import read_header
 from gguf_core.plan import plan_model
-from gguf_core.references import is_gguf_reference
-from tests.support import checkpoint, model_file
+from tests.support import model_file
 from tests.support.folders import split_llama
 
 
@@ -51,12 +50,3 @@ def test_parts_are_sought_beside_a_link(parts, tmp_path):
     for index, (part, link) in enumerate(zip(parts, links, strict=True)):
         link.symlink_to(part.rename(part.with_name(f"blob{index}")))
     assert open_model(links[1]).parts == tuple(links)
-
-
-def test_what_counts_as_a_gguf_reference(tmp_path):
-    blob = shutil.copy(model_file("qwen3", "Q4_K_M"), tmp_path / "sha256-0123")
-    (folder := tmp_path / "checkpoint.gguf").mkdir()
-    assert is_gguf_reference(blob)
-    assert is_gguf_reference(tmp_path / "misspelt.GGUF")
-    for other in (folder, checkpoint("qwen3"), checkpoint("qwen3") / "model.safetensors", "gpt2"):
-        assert not is_gguf_reference(other)

@@ -65,3 +65,10 @@ def assert_matches(findings, checkpoint, dtype, **overrides):
         gap = rms_gap([values[steps] for values in ours], [values[steps] for values in exact])
         print(f"RMS gap of {part} steps: {gap:.4f}, of {allowed:.4f} allowed")
         assert gap <= allowed, part
+
+
+def assert_same_scores(findings, expected, atol=0):
+    """Of two engines: the same tokens, and the same log-probabilities of the whole vocabulary after each."""
+    torch.testing.assert_close(findings["sequences"], expected["sequences"], rtol=0, atol=atol)
+    pairs = zip(findings["sequences"], expected["sequences"], strict=True)
+    print(f"Largest difference: {max((ours - theirs).abs().max() for (_, ours), (_, theirs) in pairs):.1e}")

@@ -12,6 +12,7 @@ import subprocess
 import sys
 import time
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -23,6 +24,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from tools.cache import ROOT
 
 ON_GPU = torch.cuda.is_available()
+on_cpu = pytest.mark.skipif(ON_GPU, reason="a test of the CPU back end")
 ENVIRONMENT = {
     "HF_HUB_OFFLINE": "1",
     "VLLM_NO_USAGE_STATS": "1",
@@ -30,6 +32,7 @@ ENVIRONMENT = {
     # vLLM keeps there what it learns by inspecting model classes, which saves each later start an import.
     "VLLM_CACHE_ROOT": os.environ.get("VLLM_CACHE_ROOT", str(ROOT / "vllm")),
 }
+TWO_CORES = {"VLLM_CPU_OMP_THREADS_BIND": "0|1"}
 _TIMEOUT = 900
 TEST_LIMITS = {
     "max_model_len": 1024,
@@ -43,7 +46,7 @@ TEST_LIMITS = {
 
 def best_dtype(family):
     """float32 where the engine has it: not on a GPU, and not for gated delta nets."""
-    return "bfloat16" if ON_GPU or family.startswith("qwen35") else "float32"
+    return "bfloat16" if ON_GPU or family.startswith(("qwen35", "qwen3next")) else "float32"
 
 
 def engine_arguments(**arguments):
@@ -52,16 +55,28 @@ def engine_arguments(**arguments):
     return {name: value for name, value in merged.items() if value is not None}
 
 
-def probe(model, folder, env=(), script="probe", **arguments):
-    """What `probe.py`, or a script like it, finds in an `LLM` of this model, with the engine's "log"."""
+def probe(model, folder, env=(), script="scores", **arguments):
+    """What a script in `probes/` finds in an `LLM` of this model, with the engine's "log"."""
     folder.mkdir(exist_ok=True)
     findings = folder / "findings.pt"
     settings = json.dumps(engine_arguments(model=str(model), **arguments))
     env = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", **dict(env)}
-    with _process(["-m", f"tests.engine.{script}", settings, findings], folder, env) as (process, log):
+    with started(["-m", f"tests.engine.probes.{script}", settings, findings], folder, env) as (process, log):
         if process.wait(_TIMEOUT):
             pytest.fail(f"The engine ended with status {process.returncode}")
     return torch.load(findings) | {"log": log.read_text()}
+
+
+def probe_steps(model, folder, steps=None, env=(), **arguments):
+    """The findings of each step in `probes/steps.py` by its name. Without `steps` there is one, named "base"."""
+    env = {"GGUF_TEST_STEPS": json.dumps(steps or {"base": ["base"]}, default=str), **dict(env)}
+    return probe(model, folder, env, "steps", **arguments)
+
+
+def side_by_side(*starts):
+    """The results of these functions, each of which starts an engine. On a CPU they take turns."""
+    with ThreadPoolExecutor(len(starts) if ON_GPU else 1) as pool:
+        return list(pool.map(lambda start: start(), starts))
 
 
 @dataclass
@@ -82,12 +97,11 @@ class Server:
 
 
 @contextlib.contextmanager
-def serve(model, folder, **arguments):
+def serve(model, folder, env=(), **arguments):
     """`vllm serve` on the loopback interface."""
-    with socket.create_server(("127.0.0.1", 0)) as reservation:
-        port = reservation.getsockname()[1]
+    port = free_port()
     command = serve_command(model, host="127.0.0.1", port=port, **arguments)
-    with _process(command, folder, {}) as (process, log):
+    with started(command, folder, env) as (process, log):
         deadline = time.monotonic() + _TIMEOUT
         while not _answers(f"http://127.0.0.1:{port}/health"):
             if process.poll() is not None or time.monotonic() > deadline:
@@ -109,6 +123,11 @@ def serve_command(model, **arguments):
     return command
 
 
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as reservation:
+        return reservation.getsockname()[1]
+
+
 def _get(url):
     return urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url, None, 5)
 
@@ -120,14 +139,14 @@ def _answers(url):
 
 
 @contextlib.contextmanager
-def _process(command, folder, env):
+def started(command, folder, env=()):
     """Offline, in a process group of its own. pytest shows the end of the log if the test fails."""
     log = folder / "engine.log"
     with log.open("w") as output:
         process = subprocess.Popen(
             [sys.executable, *map(str, command)],
             cwd=Path(__file__).parents[2],
-            env=os.environ | ENVIRONMENT | env,
+            env=os.environ | ENVIRONMENT | dict(env),
             stdout=output,
             stderr=subprocess.STDOUT,
             start_new_session=True,

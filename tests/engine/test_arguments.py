@@ -1,7 +1,6 @@
 """What vLLM's config becomes when its arguments name a GGUF file."""
 
 import json
-import logging
 import shutil
 
 import pytest
@@ -12,16 +11,6 @@ from gguf_core.errors import GGUFError
 from tests.support import Contents, checkpoint, model_file
 
 STATE_BYTES = 3 * (6 * 128 * 128 * 4 + 1280 * 3 * 2)  # of one sequence of the tiny qwen35
-
-
-@pytest.fixture
-def log(configure, path, caplog):
-    """vLLM's logger does not pass its records on to the root."""
-    configure(path)  # the first call sets up vLLM's logging, which removes handlers
-    logger = logging.getLogger("vllm.gguf_core")
-    logger.addHandler(caplog.handler)
-    yield caplog
-    logger.removeHandler(caplog.handler)
 
 
 @pytest.fixture

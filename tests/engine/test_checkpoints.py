@@ -3,11 +3,10 @@
 import pytest
 
 from tests.engine.references import assert_matches, engine_logprobs, logprobs, rms_gap, twin_checkpoint
-from tests.engine.running import ON_GPU, best_dtype, probe
+from tests.engine.running import TWO_CORES, best_dtype, on_cpu, probe
 from tests.support import checkpoint, mixed_file, model_file
 
 pytestmark = pytest.mark.slow
-on_cpu = pytest.mark.skipif(ON_GPU, reason="a test of the CPU back end")
 
 
 @pytest.mark.parametrize(("family", "kind"), [
@@ -64,7 +63,7 @@ def test_yarn_as_qwen_documents_it(tmp_path):
 ], ids=str)  # fmt: skip
 def test_another_mode_of_the_engine(family, arguments, tmp_path):
     path, dtype = mixed_file(family), best_dtype(family)
-    cores = {"VLLM_CPU_OMP_THREADS_BIND": "0|1"} if "tensor_parallel_size" in arguments else {}
+    cores = TWO_CORES if "tensor_parallel_size" in arguments else {}
     findings = probe(path, tmp_path, cores, dtype=dtype, **arguments)
     assert_matches(findings, twin_checkpoint(path, tmp_path / "twin"), dtype)
 

@@ -7,12 +7,12 @@ from vllm.model_executor.model_loader import get_model
 
 from gguf_core import extensions
 from gguf_core.errors import GGUFError
-from tests.engine.running import ON_GPU
+from tests.engine.drafting import mtp
+from tests.engine.running import on_cpu
 from tests.support import checkpoint, model_file
 from tests.support.drafting import split_off_mtp
 
-MTP = {"method": "mtp", "num_speculative_tokens": 3}
-on_cpu = pytest.mark.skipif(ON_GPU, reason="a test of the CPU back end")
+MTP = mtp(3)
 
 
 @pytest.fixture

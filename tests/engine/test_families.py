@@ -6,15 +6,15 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
+from tests.engine.drafting import mtp
 from tests.engine.references import engine_logprobs, logprobs, rms_gap
-from tests.engine.running import ON_GPU, probe, serve
+from tests.engine.running import ON_GPU, TWO_CORES, best_dtype, on_cpu, probe, serve
 from tests.support import checkpoint, dense_twin, model_file
 from tests.support.old_layouts import in_q8_0, with_head_norms, with_old_latent_layout, with_separate_experts
 from tests.support.tiny.deepseek2 import LITE
 from tools.demo_model import gpt2, gpt2_checkpoint
 
 pytestmark = pytest.mark.slow
-on_cpu = pytest.mark.skipif(ON_GPU, reason="a test of the CPU back end")
 
 NAMES = (
     *("mixtral", "mistral3", "gptoss", "deepseek2", "deepseek3", "glm4moe", "glm4moelite", "qwen3next", "phi3"),
@@ -28,21 +28,16 @@ CPU_REMEDIES = {
     "glm4moelite": {"compilation_config": {"custom_ops": ["-rotary_embedding"]}},
     "granitehybrid": {"enable_prefix_caching": False},
 }
-MTP = {"method": "mtp", "num_speculative_tokens": 2}
 DECODED = slice(-11, None)
 
 
-def dtype_of(name):
-    return "bfloat16" if ON_GPU or name == "qwen3next" else "float32"
-
-
-def run(name, folder, *models, env=(), script="series_probe", **arguments):
+def run(name, folder, *models, env=(), script="series", **arguments):
     """The findings for each model, which may also be a dictionary of engine arguments."""
     series = [model if isinstance(model, dict) else {"model": str(model)} for model in models]
     for changes in series:
         if not ON_GPU and Path(changes["model"]).is_dir():
             changes |= CPU_REMEDIES.get(name, {})
-    arguments = {"dtype": dtype_of(name), "enforce_eager": True, "hf_overrides": OVERRIDES.get(name)} | arguments
+    arguments = {"dtype": best_dtype(name), "enforce_eager": True, "hf_overrides": OVERRIDES.get(name)} | arguments
     return probe(None, folder, env, script=script, series=series, **arguments)["series"]
 
 
@@ -51,7 +46,7 @@ def assert_equal(name, ours, theirs, what):
     first, second = engine_logprobs(ours), engine_logprobs(theirs)
     worst = (torch.cat(first) - torch.cat(second)).abs().max().item()
     print(f"{name}, {what}: RMS gap {rms_gap(first, second):.2g}, largest {worst:.2g}")
-    if dtype_of(name) == "float32":
+    if best_dtype(name) == "float32":
         assert worst <= 1e-3
         return
     rounded, exact = (logprobs(checkpoint(name), theirs, dtype) for dtype in (torch.bfloat16, torch.float32))
@@ -67,7 +62,7 @@ def test_files_equal_their_checkpoint_and_their_twin(name, tmp_path):
     quantized = model_file(name, KINDS.get(name, "Q4_K_M"))
     models = (model_file(name, "BF16"), checkpoint(name), quantized, dense_twin(quantized))
     floats, original, packed, twin = run(name, tmp_path, *models)
-    if dtype_of(name) == "float32":
+    if best_dtype(name) == "float32":
         # LongRoPE switches factors by the length of a sequence in transformers, and by the engine's limit in vLLM.
         long = {"sequences": floats["sequences"][: 2 if name == "phi3" else None]}
         exact = logprobs(checkpoint(name), long, **OVERRIDES.get(name, {}))
@@ -84,7 +79,7 @@ def test_files_equal_their_checkpoint_and_their_twin(name, tmp_path):
 def test_files_draft_what_their_checkpoint_and_their_twin_draft(name, tmp_path):
     def engine(source):
         assistant = {"model": str(source("_gemma4_assistant"))} if name == "gemma4moe" else {}
-        return {"model": str(source(name)), "speculative_config": {**MTP, **assistant}}
+        return {"model": str(source(name)), "speculative_config": mtp(2) | assistant}
 
     def quantized(model):
         return model_file(model, "Q4_K_M")
@@ -103,14 +98,14 @@ def test_files_draft_what_their_checkpoint_and_their_twin_draft(name, tmp_path):
     assert len(set(drafts)) >= len(original)
     assert floats == original
     # Random weights leave near ties, which bfloat16 decides either way. A miswired drafter agrees on next to none.
-    assert sum(agreed) >= len(agreed) * (1 if dtype_of(name) == "float32" else 0.5)
+    assert sum(agreed) >= len(agreed) * (1 if best_dtype(name) == "float32" else 0.5)
 
 
 @on_cpu
 @pytest.mark.parametrize("name", ["qwen3next", "granitehybrid", "gptoss", "deepseek3", "phi3"])
 def test_two_ranks_equal_one(name, tmp_path):
     path = model_file(name, KINDS.get(name, "Q4_K_M"))
-    (two,) = run(name, tmp_path / "two", path, env={"VLLM_CPU_OMP_THREADS_BIND": "0|1"}, tensor_parallel_size=2)
+    (two,) = run(name, tmp_path / "two", path, env=TWO_CORES, tensor_parallel_size=2)
     assert_equal(name, two, *run(name, tmp_path / "one", path), "two ranks and one")
 
 

@@ -8,10 +8,9 @@ import torch
 from vllm.triton_utils import HAS_TRITON
 
 from gguf_core.errors import GGUFError
-from tests.engine.references import assert_matches, logprobs, rms_gap, twin_checkpoint
-from tests.engine.running import ON_GPU, best_dtype
-from tests.engine.stepping import assert_same_scores, probe_steps, side_by_side
-from tests.engine.test_mtp import mtp
+from tests.engine.drafting import mtp
+from tests.engine.references import assert_matches, assert_same_scores, logprobs, rms_gap, twin_checkpoint
+from tests.engine.running import ON_GPU, best_dtype, probe_steps, side_by_side
 from tests.support import dense_twin, mixed_file, model_file
 from tests.support.adapters import LINEAR
 

@@ -10,9 +10,9 @@ import pytest
 import torch
 from PIL import ExifTags, Image, ImageDraw
 
-from tests.engine.running import ON_GPU, best_dtype, serve
+from tests.engine.drafting import first_draft_acceptance, mtp
+from tests.engine.running import ON_GPU, TWO_CORES, best_dtype, on_cpu, serve
 from tests.engine.seeing import KEPT_TOKENS, Reference, ask
-from tests.engine.test_mtp import first_draft_acceptance
 from tests.support import smolvlm
 from tests.support.drafting import reciting_model
 from tests.support.folders import fill
@@ -20,7 +20,6 @@ from tests.support.seeing import SEERS, encoded, picture, question
 
 slow = pytest.mark.slow
 EXAMPLE = Path(__file__).parents[2] / "examples" / "image_chat.py"
-MTP = {"method": "mtp", "num_speculative_tokens": 2}
 
 
 def requests(name):
@@ -87,7 +86,7 @@ def test_float_files_see_what_their_checkpoint_sees(name, tmp_path):
 @pytest.mark.parametrize("name", SEERS)
 def test_a_quantized_model_sees_what_its_twin_sees(name, tmp_path):
     """Qwen3.5 drafts with its MTP layer meanwhile."""
-    seer, drafting = SEERS[name], {"speculative_config": MTP} if name.startswith("qwen35") else {}
+    seer, drafting = SEERS[name], {"speculative_config": mtp(2)} if name.startswith("qwen35") else {}
     reference = Reference.of_twin(seer.text("Q4_K_M"), seer.projector(), tmp_path, causal=not ON_GPU)
     assert_sees_as(reference, name, seer.place(tmp_path, "Q4_K_M"), tmp_path, **drafting)
 
@@ -95,17 +94,18 @@ def test_a_quantized_model_sees_what_its_twin_sees(name, tmp_path):
 @slow
 def test_drafts_are_accepted_beside_a_tower(tmp_path):
     fill(tmp_path, {"mmproj.gguf": SEERS["qwen35"].projector()})
-    assert first_draft_acceptance(reciting_model(tmp_path), tmp_path, MTP) >= 0.9
+    assert first_draft_acceptance(reciting_model(tmp_path), tmp_path, mtp(2)) >= 0.9
     assert "Serving images" in (tmp_path / "engine.log").read_text()
 
 
 @slow
-@pytest.mark.skipif(ON_GPU, reason="a test of the CPU back end")
-def test_two_ranks_see_what_the_twin_sees(tmp_path, monkeypatch):
-    monkeypatch.setenv("VLLM_CPU_OMP_THREADS_BIND", "0|1")
+@on_cpu
+def test_two_ranks_see_what_the_twin_sees(tmp_path):
     seer = SEERS["qwen25vl"]
     reference = Reference.of_twin(seer.text("Q4_K_M"), seer.projector(), tmp_path, causal=True)
-    assert_sees_as(reference, "qwen25vl", seer.place(tmp_path, "Q4_K_M"), tmp_path, tensor_parallel_size=2)
+    assert_sees_as(
+        reference, "qwen25vl", seer.place(tmp_path, "Q4_K_M"), tmp_path, env=TWO_CORES, tensor_parallel_size=2
+    )
 
 
 @slow

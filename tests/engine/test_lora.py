@@ -11,13 +11,11 @@ from vllm.lora.worker_manager import LRUCacheWorkerLoRAManager
 from gguf_core.engine.lora import write_as_peft
 from gguf_core.errors import GGUFError
 from tests.engine.references import assert_matches, twin_checkpoint
-from tests.engine.running import ON_GPU, best_dtype, serve
-from tests.engine.stepping import TWO_CORES, probe_steps
+from tests.engine.running import TWO_CORES, best_dtype, on_cpu, probe_steps, serve
 from tests.support import Contents, Tensor, model_file
 from tests.support.adapters import ATTENTION, LINEAR, changes, gguf_adapter, merged, peft_adapter, read_peft, write_peft
 
 slow = pytest.mark.slow
-on_cpu = pytest.mark.skipif(ON_GPU, reason="a test of the CPU back end")
 WITH_EMBEDDING = (*LINEAR, "embed_tokens")
 WITH_TABLES = (*WITH_EMBEDDING, "lm_head")
 HYBRID = (*LINEAR, "in_proj_qkv", "in_proj_z", "in_proj_a", "in_proj_b")  # the converter cannot reorder `out_proj`

@@ -1,6 +1,7 @@
 """Speculative decoding through `vllm serve`. A miswired drafter leaves the text right, so acceptance is asserted."""
 
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -10,38 +11,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.engine.running import ENVIRONMENT, ON_GPU, engine_arguments, probe, serve
+from tests.engine.drafting import first_draft_acceptance, mtp
+from tests.engine.running import ENVIRONMENT, TWO_CORES, engine_arguments, on_cpu, probe, serve
 from tests.support import Contents, Tensor, checkpoint, dense_twin, model_file
 from tests.support.drafting import reciting_model
 from tests.support.tiny._reciting import SEQUENCE
 
 slow = pytest.mark.slow
-on_cpu = pytest.mark.skipif(ON_GPU, reason="a test of the CPU back end")
-REPLY_TOKENS = 48
 NGRAM = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_min": 1, "prompt_lookup_max": 2}
-
-
-def mtp(drafts):
-    return {"method": "mtp", "num_speculative_tokens": drafts}
-
-
-def first_draft_acceptance(model, folder, speculative_config, **arguments):
-    """The share of first drafts that were accepted, while one user and then four have the sequence recited."""
-    with serve(model, folder, speculative_config=speculative_config, **arguments) as server:
-        for lengths in ([24], [16, 33, 50, 75]):
-            reply = server.client.completions.create(
-                model=server.model,
-                prompt=[SEQUENCE[:length] for length in lengths],
-                temperature=0,
-                max_tokens=REPLY_TOKENS,
-                extra_body={"return_token_ids": True},
-            )
-            assert [choice.token_ids for choice in reply.choices] == [SEQUENCE[n:][:REPLY_TOKENS] for n in lengths]
-        drafts = server.metric("vllm:spec_decode_num_drafts_total")
-        accepted = server.metric("vllm:spec_decode_num_accepted_tokens_per_pos_total", position="0")
-    print(f"Accepted {accepted:.0f} of {drafts:.0f} first drafts")
-    assert drafts >= 40
-    return accepted / drafts
 
 
 @pytest.mark.parametrize(("network", "place", "kind", "drafts"), [
@@ -61,10 +38,9 @@ def test_first_drafts_are_accepted(network, place, kind, drafts, tmp_path):
 
 @slow
 @on_cpu
-def test_first_drafts_are_accepted_on_two_ranks(tmp_path, monkeypatch):
-    monkeypatch.setenv("VLLM_CPU_OMP_THREADS_BIND", "0|1")
+def test_first_drafts_are_accepted_on_two_ranks(tmp_path):
     model = reciting_model(tmp_path, "Q4_K_M", experts=True)
-    assert first_draft_acceptance(model, tmp_path, mtp(2), tensor_parallel_size=2) >= 0.9
+    assert first_draft_acceptance(model, tmp_path, mtp(2), env=TWO_CORES, tensor_parallel_size=2) >= 0.9
 
 
 @slow
@@ -90,7 +66,7 @@ def test_the_file_drafts_what_its_checkpoint_drafts_and_replies_as_without_mtp(t
     (original / "config.json").write_text(json.dumps(config))
 
     def run(name, path, **arguments):
-        return probe(path, tmp_path / name, script="draft_probe", enable_prefix_caching=False, **arguments)
+        return probe(path, tmp_path / name, script="drafts", enable_prefix_caching=False, **arguments)
 
     model = reciting_model(tmp_path)
     ours, theirs = run("file", model, speculative_config=mtp(3)), run("checkpoint", original, speculative_config=mtp(3))
@@ -104,7 +80,7 @@ def test_the_file_drafts_what_its_checkpoint_drafts_and_replies_as_without_mtp(t
 @slow
 @on_cpu
 def test_ngrams_leave_the_replies_as_they_are(tmp_path):
-    model, arguments = model_file("qwen3", "Q4_K_M"), {"script": "draft_probe", "dtype": "float32"}
+    model, arguments = model_file("qwen3", "Q4_K_M"), {"script": "drafts", "dtype": "float32"}
     drafted = probe(model, tmp_path / "ngram", speculative_config=NGRAM, **arguments)
     assert drafted["drafts"]
     assert drafted["replies"] == probe(model, tmp_path / "plain", **arguments)["replies"]
@@ -129,9 +105,7 @@ def test_a_gguf_draft_model_agrees_with_its_dense_twin(tmp_path):
 
 
 @slow
-def test_the_example_reports_acceptance_and_speed(tmp_path, monkeypatch):
-    for name, value in ENVIRONMENT.items():
-        monkeypatch.setenv(name, value)
+def test_the_example_reports_acceptance_and_speed(tmp_path):
     (prompts := tmp_path / "prompts.txt").write_text("Recite it.\n\nAgain, please.\n")
     options = ["--prompts", prompts, "--drafts", "2", "--tokens", "32", "--engine-args", json.dumps(engine_arguments())]
     command = [
@@ -140,7 +114,7 @@ def test_the_example_reports_acceptance_and_speed(tmp_path, monkeypatch):
         reciting_model(tmp_path),
         *options,
     ]
-    report = subprocess.check_output(command, text=True, timeout=900)
+    report = subprocess.check_output(command, env=os.environ | ENVIRONMENT, text=True, timeout=900)
     print(report)
     assert re.search(r"^ +0 +[\d.]+ +1\.00x +1\.00 *$", report, re.M)
     per_step, first, second = re.search(r"^ +2 +[\d.]+ +[\d.]+x +([\d.]+) +(\d+)% (\d+)%$", report, re.M).groups()

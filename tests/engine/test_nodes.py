@@ -2,7 +2,6 @@
 
 import pickle
 import shutil
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -12,8 +11,8 @@ import pytest
 from gguf_core.errors import GGUFError
 from gguf_core.files import open_model
 from gguf_core.nodes import fingerprint
-from tests.engine.running import ENVIRONMENT, ON_GPU, _process, serve_command
-from tests.engine.test_mtp import mtp
+from tests.engine.drafting import mtp
+from tests.engine.running import ENVIRONMENT, ON_GPU, free_port, serve_command, started
 from tests.support import Contents, model_file
 from tests.support.drafting import split_off_mtp
 
@@ -111,11 +110,6 @@ def test_two_nodes_with_different_weights_do_not_start(tmp_path):
     head = serve_command(original, host="127.0.0.1", port=free_port(), node_rank=0, **shared)
     other = serve_command(fine_tuned(original, tmp_path / "tuned.gguf"), node_rank=1, headless=True, **shared)
     (tmp_path / "other").mkdir()
-    with _process(other, tmp_path / "other", {}), _process(head, tmp_path, {}) as (process, log):
+    with started(other, tmp_path / "other"), started(head, tmp_path) as (process, log):
         assert process.wait(600)
     assert "rank 1 sees another file than rank 0 does" in log.read_text()
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as reservation:
-        return reservation.getsockname()[1]

@@ -7,9 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from tests.engine.references import assert_matches, twin_checkpoint
-from tests.engine.running import ON_GPU, best_dtype, serve
-from tests.engine.stepping import TWO_CORES, assert_same_scores, probe_steps
+from tests.engine.references import assert_matches, assert_same_scores, twin_checkpoint
+from tests.engine.running import ON_GPU, TWO_CORES, best_dtype, probe_steps, serve
 from tests.support import model_file
 
 slow = pytest.mark.slow
@@ -78,9 +77,8 @@ def test_two_ranks_score_as_one(one_rank, family, mode, tmp_path):
 
 
 @slow
-def test_data_parallel_copies_score_as_one(one_rank, tmp_path, monkeypatch):
+def test_data_parallel_copies_score_as_one(one_rank, tmp_path):
     """This back end cannot share experts among such ranks. `test_slices.py` has our part of that."""
-    monkeypatch.setenv(*next(iter(TWO_CORES.items())))
     settings = {"dtype": "float32", "data_parallel_size": 2, "max_logprobs": 1024, "api_server_count": 1}
     sequences = one_rank("qwen3")["base"]["sequences"][1:]
 
@@ -95,7 +93,7 @@ def test_data_parallel_copies_score_as_one(one_rank, tmp_path, monkeypatch):
         steps = reply.choices[0].prompt_logprobs[1:]
         return torch.tensor([[step[str(token)]["logprob"] for token in range(1024)] for step in steps])
 
-    with serve(quantized("qwen3"), tmp_path, **settings) as server, ThreadPoolExecutor(2) as clients:
+    with serve(quantized("qwen3"), tmp_path, TWO_CORES, **settings) as server, ThreadPoolExecutor(2) as clients:
         scores = list(clients.map(score, range(len(sequences))))
         assert all(server.metric("vllm:prompt_tokens_total", engine=engine) for engine in "01")
     torch.testing.assert_close(scores, [values for _, values in sequences], rtol=0, atol=1e-3)

@@ -11,7 +11,7 @@ from huggingface_hub import constants
 
 from gguf_core import cli
 from tests.engine.running import ENVIRONMENT, serve
-from tests.support import checkpoint, model_file, smollm2
+from tests.support import checkpoint, model_file, smollm2, smollm2_checkpoint
 from tests.support.folders import fill
 from tools.cache import cached, run
 
@@ -78,13 +78,12 @@ def test_the_progress_bar(shown, load, capsys):
 
 
 @pytest.mark.slow
-def test_a_quant_and_a_tokenizer_from_two_repositories(hub, tmp_path, monkeypatch):
+def test_a_quant_and_a_tokenizer_from_two_repositories(hub, tmp_path):
     """As vllm-gguf-plugin is used. The revision is one that the tokenizer's repository lacks."""
-    original = smollm2().with_name("SmolLM2-135M-Instruct")
+    original = smollm2_checkpoint()
     hub.publish("org/m", {path.name: path for path in original.glob("*.json")})
     hub.publish("org/m-GGUF", {"m-Q4_K_M.gguf": smollm2(), "m-Q8_0.gguf": b"never read"}, branch="v2")
-    monkeypatch.setitem(ENVIRONMENT, "HF_HUB_OFFLINE", "0")
-    with serve("org/m-GGUF:Q4_K_M", tmp_path, tokenizer="org/m", revision="v2") as server:
+    with serve("org/m-GGUF:Q4_K_M", tmp_path, {"HF_HUB_OFFLINE": "0"}, tokenizer="org/m", revision="v2") as server:
         reply = server.chat([{"role": "user", "content": "What is the capital of France?"}], max_tokens=20)
     assert "Paris" in reply.choices[0].message.content
     assert {"m-Q4_K_M.gguf", "tokenizer.json"} <= set(hub.downloads)

@@ -6,12 +6,12 @@ import torch
 import gguf_kernels
 from benchmarks.projector import TowerShape, write_projector
 from benchmarks.synthetic import MODELS, synthetic_file
+from tests.engine.drafting import mtp
 from tests.engine.running import TEST_LIMITS, serve
 from tests.support.seeing import encoded, picture, question
 from tools.random_weights import BY_NAME, random_rows
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
-MTP = {"method": "mtp", "num_speculative_tokens": 3}
 
 
 @pytest.fixture
@@ -38,7 +38,7 @@ def test_a_table_in_host_memory_gives_the_same_rows():
     assert torch.equal(gguf_kernels.embedding(ids, moved, torch.bfloat16), expected)
 
 
-@pytest.mark.parametrize("drafter", [None, MTP], ids=["plain", "mtp"])
+@pytest.mark.parametrize("drafter", [None, mtp(3)], ids=["plain", "mtp"])
 def test_the_27b_serves_with_no_other_flags(drafter, card_of_23_gib, tmp_path):
     with serve(
         synthetic_file("qwen35-27b"), tmp_path, speculative_config=drafter, **dict.fromkeys(TEST_LIMITS)
@@ -56,7 +56,7 @@ def test_the_27b_serves_with_no_other_flags(drafter, card_of_23_gib, tmp_path):
 def test_the_27b_with_mtp_and_its_tower_answers_a_12_megapixel_photo(card_of_23_gib, tmp_path):
     (tmp_path / "model.gguf").symlink_to(synthetic_file("qwen35-27b"))
     write_projector(TowerShape(MODELS["qwen35-27b"].hidden), tmp_path / "mmproj-F16.gguf")
-    with serve(tmp_path / "model.gguf", tmp_path, speculative_config=MTP, **dict.fromkeys(TEST_LIMITS)) as server:
+    with serve(tmp_path / "model.gguf", tmp_path, speculative_config=mtp(3), **dict.fromkeys(TEST_LIMITS)) as server:
         (model,) = server.client.models.list()
         print(f"The context is {model.max_model_len:,} tokens")
         assert "of embeddings in host memory" in server.log.read_text()

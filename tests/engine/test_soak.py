@@ -1,5 +1,6 @@
 """The soak test and the table of shares run, on tiny models, and the soak test can fail."""
 
+import os
 import subprocess
 import sys
 from dataclasses import replace
@@ -15,15 +16,13 @@ from tests.support.seeing import SEERS
 
 
 @pytest.fixture
-def soak(monkeypatch, tmp_path):
-    for name, value in ENVIRONMENT.items():
-        monkeypatch.setenv(name, value)
-
+def soak(tmp_path):
     def soak(model, *options):
         flags = serve_command(model, max_model_len=4096)[4:]
         sizes = ["--seconds", "60", "--clients", "6", "--longest-prompt", "1500", "--log", tmp_path / "server.log"]
         command = [sys.executable, "-m", "benchmarks.soak", model, *sizes, *options, "--", *flags]
-        result = subprocess.run(command, cwd=Path(__file__).parents[2], stdout=subprocess.PIPE, text=True, timeout=900)
+        place = {"cwd": Path(__file__).parents[2], "env": os.environ | ENVIRONMENT}
+        result = subprocess.run(command, **place, stdout=subprocess.PIPE, text=True, timeout=900)
         print(result.stdout)
         return result
 

@@ -8,7 +8,7 @@ import pytest
 from gguf_core.errors import GGUFError
 from gguf_core.plan import plan_model
 from gguf_core.references import TOKENIZER_FILES, Role, find_model, is_gguf_reference
-from tests.support import Contents, model_file
+from tests.support import Contents, checkpoint, model_file
 from tests.support.folders import fill, split_parts
 
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n"
@@ -198,3 +198,12 @@ def test_what_is_on_this_machine_wins_over_the_hub(hub, small, tmp_path, monkeyp
     assert "a URL cannot be served" in refusal_of(f"{hub.url}/org/repo/m.gguf")
     assert not any(map(is_gguf_reference, ["gpt2", "s3://bucket/model", "llama3:8b", "/no/such/folder"]))
     assert not hub.requests
+
+
+def test_what_counts_as_a_gguf_reference(tmp_path):
+    blob = shutil.copy(model_file("qwen3", "Q4_K_M"), tmp_path / "sha256-0123")
+    (folder := tmp_path / "checkpoint.gguf").mkdir()
+    assert is_gguf_reference(blob)
+    assert is_gguf_reference(tmp_path / "misspelt.GGUF")
+    for other in (folder, checkpoint("qwen3"), checkpoint("qwen3") / "model.safetensors", "gpt2"):
+        assert not is_gguf_reference(other)

@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 
 from gguf_core.header import Header
 from gguf_core.tokenizer import write_tokenizer
-from tests.tokenizer.test_published import recorded_cases
+from tests.tokenizer.recorded import recorded_cases
 
 CHAT = [
     {"role": "user", "content": "Hi  there"},

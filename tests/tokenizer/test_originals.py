@@ -8,9 +8,11 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
+from gguf_core.errors import GGUFError
 from gguf_core.files import open_model
+from gguf_core.header import Header, read_header
 from gguf_core.snapshot import build_snapshot
-from gguf_core.tokenizer import stop_token_ids
+from gguf_core.tokenizer import check_tokenizer, stop_token_ids, write_tokenizer
 from tests.support import FAMILIES, checkpoint, model_file, smollm2, smollm2_checkpoint
 
 FRAGMENTS = [" ", "   ", "\n", "\n\n", "\t", "the", " The", "'LL", "12345", "e\u0301", "é", "नमस्ते", "🦙", "▁", "</s>"]
@@ -73,3 +75,24 @@ def test_same_chat_prompt(pair, options):
 def test_stops_where_the_checkpoint_stops(name):
     expected = json.loads((checkpoint(name) / "generation_config.json").read_text())["eos_token_id"]
     assert sorted(stop_token_ids(open_model(model_file(name)))) == sorted(expected)
+
+
+@pytest.mark.parametrize("family", ["qwen3", "gemma3", "gemma4"])
+def test_the_quick_check_of_a_tokenizer_refuses_what_building_it_does(family, tmp_path):
+    def outcome(function, *arguments):
+        try:
+            function(*arguments)
+        except GGUFError as error:
+            return str(error)
+
+    header = read_header(model_file(family))
+    keys = [key for key in header.metadata if key.startswith("tokenizer.")]
+    refusals = 0
+    for key in [*keys, "tokenizer.ggml.add_eos_token", "tokenizer.ggml.unknown_token_id"]:
+        for change in ({}, {key: "odd"}, {key: ["odd"]}):
+            metadata = {name: value for name, value in header.metadata.items() if name != key} | change
+            changed = Header(header.path, metadata, {}, "")
+            message = outcome(check_tokenizer, changed)
+            assert message == outcome(write_tokenizer, changed, tmp_path)
+            refusals += bool(message)
+    assert refusals > len(keys)

@@ -1,7 +1,6 @@
 """Real vocabularies, against the ids that llama.cpp recorded from the original tokenizers."""
 
 import unicodedata
-from pathlib import Path
 
 import pytest
 from tokenizers import Tokenizer
@@ -9,8 +8,8 @@ from tokenizers import Tokenizer
 from gguf_core.header import read_header
 from gguf_core.tokenizer import stop_token_ids, write_tokenizer
 from tests.support import vocab_file
+from tests.tokenizer.recorded import recorded_cases
 
-SEPARATOR = "\n__ggml_vocab_test__\n"
 NAMES = (
     "command-r",
     "deepseek-coder",
@@ -27,12 +26,6 @@ NAMES = (
     "refact",
     "starcoder",
 )
-
-
-def recorded_cases(name):
-    texts = Path(f"{vocab_file(name)}.inp").read_bytes().decode().removesuffix(SEPARATOR).split(SEPARATOR)
-    lines = Path(f"{vocab_file(name)}.out").read_text().splitlines()
-    return {text: [int(word) for word in line.split()] for text, line in zip(texts, lines, strict=True)}
 
 
 @pytest.mark.parametrize("name", NAMES)

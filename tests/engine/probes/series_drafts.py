@@ -1,11 +1,11 @@
-"""A script, run like `series_probe.py`: what each engine's drafter proposes, step by step, after the same prompts."""
+"""As in `series.py`, but what each engine's drafter proposes, step by step, after the same prompts."""
 
 import random
 import sys
 
 from vllm import SamplingParams
 
-from tests.engine import series_probe
+from tests.engine.probes import series
 
 
 def study(llm):
@@ -29,4 +29,4 @@ def study(llm):
 
 
 if __name__ == "__main__":
-    series_probe.main(*sys.argv[1:], study)
+    series.main(*sys.argv[1:], study)

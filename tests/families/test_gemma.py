@@ -1,4 +1,4 @@
-"""What Gemma's files leave out or spell in their own way. test_families.py holds them to their checkpoints."""
+"""What Gemma's files leave out or spell in their own way. test_tables.py holds them to their checkpoints."""
 
 import dataclasses
 

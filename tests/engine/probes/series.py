@@ -1,4 +1,4 @@
-"""A script, run like `probe.py`: several engines, one after another in one process, on the same tokens.
+"""Several engines, one after another in one process, on the same tokens.
 
 Each item of the argument "series" changes the other arguments for one engine. That saves all imports but one.
 """
@@ -10,7 +10,7 @@ import torch
 from vllm import LLM, SamplingParams
 from vllm.distributed import cleanup_dist_env_and_memory
 
-from tests.engine.probe import describe
+from tests.engine.probes.scores import describe
 
 PROMPT_LENGTHS = [(400, 90, 33), (17,), (3,)]
 NEW_TOKENS = 12
@@ -24,7 +24,7 @@ def by_token(steps):
 
 
 def score(llm):
-    """As in `probe.py`, but the reply is forced, so that it is the same in every engine."""
+    """As in `scores.py`, but the reply is forced, so that it is the same in every engine."""
     generator = torch.Generator().manual_seed(0)
     settings = {
         "max_tokens": NEW_TOKENS,

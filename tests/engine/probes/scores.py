@@ -1,4 +1,4 @@
-"""A script: start an `LLM` with the JSON arguments in argv[1], put it to work, and save the findings to argv[2]."""
+"""An engine's log-probabilities, its packed parameters and, on a GPU, the kernels that it runs."""
 
 import json
 import sys

@@ -9,12 +9,8 @@ from pathlib import Path
 import pytest
 
 from gguf_core.cli import main
-from gguf_core.errors import GGUFError
 from gguf_core.files import open_model
-from gguf_core.header import Header, read_header
-from gguf_core.memory import cache_bytes
 from gguf_core.plan import plan_model
-from gguf_core.tokenizer import check_tokenizer, write_tokenizer
 from tests.support import Contents, model_file
 from tests.support.folders import fill, split_parts
 
@@ -105,14 +101,6 @@ def test_the_context_that_fits(run):
         run("inspect", path, "--gpu-memory", "nan")
 
 
-def test_only_full_attention_grows_with_the_context():
-    kinds = ["linear_attention", "sliding_attention", "full_attention", "full_attention"]
-    config = {"layer_types": kinds, "num_kv_shared_layers": 1, "sliding_window": 8}
-    config |= {"num_key_value_heads": 4, "head_dim": 64, "num_global_key_value_heads": 1, "global_head_dim": 128}
-    assert cache_bytes(config, 10) == 10 * (4 * 64 + 128) * 4
-    assert cache_bytes(config, 9001) - cache_bytes(config, 9000) == 128 * 4
-
-
 @pytest.mark.parametrize(("key", "value", "cause"), [
     ("general.architecture", "../../rwkv", "is not supported"),
     ("qwen3.block_count", 9, "is missing"),
@@ -127,27 +115,6 @@ def test_what_the_server_would_refuse_costs_no_download(command, key, value, cau
     assert "error: org/repo/m.gguf: " in message
     assert cause in message
     assert not hub.downloads
-
-
-@pytest.mark.parametrize("family", ["qwen3", "gemma3", "gemma4"])
-def test_the_quick_check_of_a_tokenizer_refuses_what_building_it_does(family, tmp_path):
-    def outcome(function, *arguments):
-        try:
-            function(*arguments)
-        except GGUFError as error:
-            return str(error)
-
-    header = read_header(model_file(family))
-    keys = [key for key in header.metadata if key.startswith("tokenizer.")]
-    refusals = 0
-    for key in [*keys, "tokenizer.ggml.add_eos_token", "tokenizer.ggml.unknown_token_id"]:
-        for change in ({}, {key: "odd"}, {key: ["odd"]}):
-            metadata = {name: value for name, value in header.metadata.items() if name != key} | change
-            changed = Header(header.path, metadata, {}, "")
-            message = outcome(check_tokenizer, changed)
-            assert message == outcome(write_tokenizer, changed, tmp_path)
-            refusals += bool(message)
-    assert refusals > len(keys)
 
 
 def test_a_prepared_cache_needs_no_network_and_no_writing(hub, samples, run, tmp_path):

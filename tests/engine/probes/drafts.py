@@ -1,4 +1,4 @@
-"""A script, run like `probe.py`: what an `LLM` replies and what it drafts, after prompts that no model was taught."""
+"""What an `LLM` replies and what it drafts, after prompts that no model was taught."""
 
 import json
 import random

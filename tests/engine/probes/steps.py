@@ -1,4 +1,4 @@
-"""A script, run like `probe.py`: take the steps in GGUF_TEST_STEPS, and save what each one finds.
+"""Take the steps in GGUF_TEST_STEPS, and save what each one finds.
 
 That is a JSON object, from a name to a function of this file and its arguments.
 """
@@ -15,7 +15,7 @@ import torch
 from vllm import LLM, SamplingParams
 from vllm.lora.request import LoRARequest
 
-from tests.engine.probe import score, watch_compiler
+from tests.engine.probes.scores import score, watch_compiler
 
 REPLY_TOKENS = 8
 
