@@ -23,6 +23,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tools.cache import ROOT
 
+REPOSITORY = Path(__file__).parents[2]
 ON_GPU = torch.cuda.is_available()
 on_cpu = pytest.mark.skipif(ON_GPU, reason="a test of the CPU back end")
 ENVIRONMENT = {
@@ -100,27 +101,37 @@ class Server:
 def serve(model, folder, env=(), **arguments):
     """`vllm serve` on the loopback interface."""
     port = free_port()
-    command = serve_command(model, host="127.0.0.1", port=port, **arguments)
-    with started(command, folder, env) as (process, log):
+    with listening(serve_command(model, host="127.0.0.1", port=port, **arguments), port, folder, env) as server:
+        yield server
+
+
+@contextlib.contextmanager
+def listening(command, port, folder, env=(), **launch):
+    """The server that this command starts, once it answers."""
+    with started(command, folder, env, **launch) as (process, log):
         deadline = time.monotonic() + _TIMEOUT
         while not _answers(f"http://127.0.0.1:{port}/health"):
             if process.poll() is not None or time.monotonic() > deadline:
                 pytest.fail("The server did not start")
             time.sleep(0.5)
         with openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=0) as client:
-            yield Server(client, str(model), log)
+            yield Server(client, client.models.list().data[0].id, log)
 
 
 def serve_command(model, **arguments):
     """The interpreter's arguments for `vllm serve`, which also work where the script is not on the path."""
-    command = ["-m", "vllm.entrypoints.cli.main", "serve", str(model)]
+    return ["-m", "vllm.entrypoints.cli.main", "serve", str(model), *engine_flags(**arguments)]
+
+
+def engine_flags(**arguments):
+    flags = []
     for name, value in engine_arguments(**arguments).items():
         flag = name.replace("_", "-")
         if isinstance(value, bool):
-            command.append(f"--{flag}" if value else f"--no-{flag}")
+            flags.append(f"--{flag}" if value else f"--no-{flag}")
         else:
-            command += [f"--{flag}", value if isinstance(value, str) else json.dumps(value)]
-    return command
+            flags += [f"--{flag}", value if isinstance(value, str) else json.dumps(value)]
+    return flags
 
 
 def free_port():
@@ -139,13 +150,13 @@ def _answers(url):
 
 
 @contextlib.contextmanager
-def started(command, folder, env=()):
+def started(command, folder, env=(), program=sys.executable, cwd=REPOSITORY):
     """Offline, in a process group of its own. pytest shows the end of the log if the test fails."""
     log = folder / "engine.log"
     with log.open("w") as output:
         process = subprocess.Popen(
-            [sys.executable, *map(str, command)],
-            cwd=Path(__file__).parents[2],
+            [program, *map(str, command)],
+            cwd=cwd,
             env=os.environ | ENVIRONMENT | dict(env),
             stdout=output,
             stderr=subprocess.STDOUT,

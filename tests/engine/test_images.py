@@ -8,7 +8,7 @@ from pathlib import Path
 import openai
 import pytest
 import torch
-from PIL import ExifTags, Image, ImageDraw
+from PIL import ExifTags, Image
 
 from tests.engine.drafting import first_draft_acceptance, mtp
 from tests.engine.running import ON_GPU, TWO_CORES, best_dtype, on_cpu, serve
@@ -16,8 +16,9 @@ from tests.engine.seeing import KEPT_TOKENS, Reference, ask
 from tests.support import smolvlm
 from tests.support.drafting import reciting_model
 from tests.support.folders import fill
-from tests.support.seeing import SEERS, encoded, picture, question
+from tests.support.seeing import SEERS, drawing, encoded, picture, question
 
+pytestmark = pytest.mark.end_to_end
 slow = pytest.mark.slow
 EXAMPLE = Path(__file__).parents[2] / "examples" / "image_chat.py"
 
@@ -120,16 +121,6 @@ def test_beside_a_projector_of_no_use_the_text_half_serves_alone(name, samples, 
         reply = ask(server)
     expected = Reference.of_checkpoint(seer.checkpoint(), causal=True).logprobs(reply)
     torch.testing.assert_close(reply.logprobs, expected, rtol=0, atol=1e-3)
-
-
-def drawing(colour, shape, size=(512, 512)):
-    image, (x, y) = Image.new("RGB", size, "white"), (size[0] // 2, size[1] // 2)
-    pen = ImageDraw.Draw(image)
-    if shape == "circle":
-        pen.circle((x, y), 150, colour)
-    else:
-        pen.regular_polygon((x, y, 190), {"triangle": 3, "square": 4}[shape], fill=colour)
-    return encoded(image)
 
 
 @slow

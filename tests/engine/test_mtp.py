@@ -17,6 +17,7 @@ from tests.support import Contents, Tensor, checkpoint, dense_twin, model_file
 from tests.support.drafting import reciting_model
 from tests.support.tiny._reciting import SEQUENCE
 
+pytestmark = pytest.mark.end_to_end
 slow = pytest.mark.slow
 NGRAM = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_min": 1, "prompt_lookup_max": 2}
 

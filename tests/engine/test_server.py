@@ -11,6 +11,8 @@ from tests.engine.running import serve, serve_command
 from tests.support import model_file, smollm2
 from tests.support.tiny import qwen35_taught as taught
 
+pytestmark = pytest.mark.end_to_end
+
 
 def test_a_real_model_answers_and_stops_by_itself(tmp_path):
     lone = tmp_path / "un modèle.gguf"

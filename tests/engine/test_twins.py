@@ -8,6 +8,7 @@ from tests.engine.references import assert_matches, twin_checkpoint
 from tests.engine.running import ON_GPU, best_dtype, probe
 from tests.support import mixed_file, model_file, smollm2
 
+pytestmark = pytest.mark.end_to_end
 slow = pytest.mark.slow
 
 

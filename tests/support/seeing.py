@@ -5,7 +5,7 @@ import io
 from typing import NamedTuple
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageDraw
 
 from tests.support.models import checkpoint, model_file
 
@@ -67,3 +67,13 @@ def question(text, *files):
     urls = (f"data:image/*;base64,{base64.b64encode(file).decode()}" for file in files)
     parts = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
     return [{"role": "user", "content": [*parts, {"type": "text", "text": text}]}]
+
+
+def drawing(colour, shape, size=(512, 512)):
+    image, (x, y) = Image.new("RGB", size, "white"), (size[0] // 2, size[1] // 2)
+    pen = ImageDraw.Draw(image)
+    if shape == "circle":
+        pen.circle((x, y), 150, colour)
+    else:
+        pen.regular_polygon((x, y, 190), {"triangle": 3, "square": 4}[shape], fill=colour)
+    return encoded(image)
