@@ -6,10 +6,9 @@ PORT ?= 8000
 NVIDIA_GPUS = $(shell nvidia-smi --list-gpus 2>/dev/null | grep '^GPU')
 ENGINE ?= $(if $(NVIDIA_GPUS),cuda,cpu)
 
-# Looked up before VENV joins the path.
-override PYTHON := $(or $(shell command -v $(PYTHON)),$(PYTHON))
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed-$(ENGINE)
+OUTER_PATH := $(PATH)
 # vLLM starts tools such as ninja by name.
 export PATH := $(abspath $(BIN)):$(PATH)
 
@@ -64,8 +63,9 @@ test-all: lint
 
 # PyPI has no vLLM for ROCm, so one that PYTHON already has comes first. The test tools go into a layer over it.
 test-gpu:
-	@if $(PYTHON) -c 'import sys, importlib.util; sys.exit(not importlib.util.find_spec("vllm"))'; then \
-		$(PYTHON) tools/find_gpu.py && $(MAKE) gpu-tests ENGINE=own VENV=$(VENV)-own PYTHON=$(PYTHON); \
+	@PATH='$(OUTER_PATH)'; \
+	if $(PYTHON) -c 'import sys, importlib.util; sys.exit(not importlib.util.find_spec("vllm"))'; then \
+		$(PYTHON) tools/find_gpu.py && $(MAKE) gpu-tests ENGINE=own VENV=$(VENV)-own; \
 	elif [ -n "$(NVIDIA_GPUS)" ]; then \
 		$(MAKE) gpu-tests ENGINE=cuda; \
 	else \
@@ -82,8 +82,10 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(INSTALLED): pyproject.toml tools/cpu-overrides.txt | $(BIN)/python
+# A VENV that uv made has no pip.
+	$(BIN)/python -m ensurepip > /dev/null
 ifeq ($(ENGINE),own)
-	$(PYTHON) tools/share_packages.py $(BIN)/python
+	PATH='$(OUTER_PATH)' $(PYTHON) tools/share_packages.py $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable '.[dev]'
 else
 	$(BIN)/python -m pip install --quiet uv

@@ -51,7 +51,8 @@ def test_vllm_takes_every_serve_command(serve_parser):
 
 def test_vllm_takes_the_flags_that_replace_llama_cpps(serve_parser):
     table = (REPOSITORY / "docs" / "migrating.md").read_text().partition("| `llama-server` |")[2]
-    flags = [flags for row in table.splitlines()[2:] for flags in re.findall(r"`(--\S+ [^`]+)`", row.split("|")[2])]
+    quoted = (text for row in table.splitlines()[2:] for text in row.split("|")[2].split("`")[1::2])
+    flags = [text for text in quoted if text.startswith("--") and " " in text]
     assert len(flags) > 10
     for each in flags:
         serve_parser.parse_args(["model.gguf", *shlex.split(each)])
