@@ -3,7 +3,6 @@
 import os
 import shutil
 import sys
-import sysconfig
 import tarfile
 from pathlib import Path
 
@@ -65,7 +64,7 @@ def _fetch(folder: Path) -> None:
 
 def _build(folder: Path) -> None:
     print("Building llama-quantize. This happens once, and takes a few minutes.", file=sys.stderr)
-    build, cmake = folder.parent / "build", Path(sysconfig.get_path("scripts"), "cmake")
-    run(cmake, "-S", source(), "-B", build, *(f"-D{setting}" for setting in _CMAKE_SETTINGS))
-    run(cmake, "--build", build, "--target", "llama-quantize", "--parallel", len(os.sched_getaffinity(0)))
+    build, cmake = folder.parent / "build", (sys.executable, "-m", "cmake")
+    run(*cmake, "-S", source(), "-B", build, *(f"-D{setting}" for setting in _CMAKE_SETTINGS))
+    run(*cmake, "--build", build, "--target", "llama-quantize", "--parallel", len(os.sched_getaffinity(0)))
     shutil.move(build / "bin", folder)

@@ -22,12 +22,6 @@ class Factors:
     scale: float
 
 
-def has_packed_experts(plan: Plan) -> bool:
-    """Whether routed experts run on our kernels, which have no place for an adapter."""
-    experts = [weight for name, weight in plan.weights.items() if ".experts." in name]
-    return any(not weight.source.type.is_float or weight.entry.gguf.endswith(".bias") for weight in experts)
-
-
 def dense_targets(plan: Plan) -> list[str]:
     """The last names of the decoder's linear layers, without routers and routed experts."""
     matrices = (weight.entry for weight in plan.weights.values() if _is_linear(weight))

@@ -4,10 +4,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from gguf_core.errors import refusal
-from gguf_core.hyperparameters import CONVERT_AGAIN, Hyperparameters
+from gguf_core.hyperparameters import Hyperparameters
 from gguf_core.rope import rope_parameters
-from gguf_core.table import Config, Entry, Fused, RowOrder, Saved, Tensor, Transform, Unused
+from gguf_core.table import Config, Entry, Fused, RowOrder, Saved, Tensor, Transform, Unused, within
 
 EMBEDDING = "token_embd.weight"
 HEAD = "output.weight"
@@ -35,12 +34,18 @@ def per_layer(model: Hyperparameters, key: str, minimum: int = 1) -> list[int]:
     return as_list(model.get(key, None, is_valid, f"one whole number of at least {minimum}, or a list of {layers}"))
 
 
+def draft_blocks(model: Hyperparameters) -> range:
+    """The indices of the MTP blocks. The range starts at the number of the model's layers, even if it is empty."""
+    blocks = layer_count(model)
+    if (count := model.count("nextn_predict_layers", 0, minimum=0)) >= blocks:
+        raise model.refusal("nextn_predict_layers", f"is {count}, which leaves none of the {blocks} blocks")
+    return range(blocks - count, blocks)
+
+
 def trunk_config(model: Hyperparameters, count_key: str) -> Config:
     """The file counts its MTP blocks among its layers. The checkpoint has them under `count_key`."""
-    blocks = layer_count(model)
-    if (draft_layers := model.count("nextn_predict_layers", 0, minimum=0)) >= blocks:
-        raise model.refusal("nextn_predict_layers", f"is {draft_layers}, which leaves none of the {blocks} blocks")
-    return {"num_hidden_layers": blocks - draft_layers, count_key: draft_layers}
+    blocks = draft_blocks(model)
+    return {"num_hidden_layers": blocks.start, count_key: len(blocks)}
 
 
 def decoder_config(
@@ -51,7 +56,7 @@ def decoder_config(
     `kv_heads` stands in for the file's count, where that is a list. Without `rms`, the norms are LayerNorms.
     """
     if not model.has_tensor(EMBEDDING):
-        raise refusal(model.header.path, f"the tensor {EMBEDDING!r} is missing", CONVERT_AGAIN)
+        raise model.tensor_refusal(EMBEDDING, "is missing")
     hidden, heads = model.count("embedding_length"), model.count("attention.head_count")
     epsilon, epsilon_key = (
         ("rms_norm_eps", "layer_norm_rms_epsilon") if rms else ("layer_norm_eps", "layer_norm_epsilon")
@@ -94,8 +99,7 @@ def decoder(config: Config, layer: Callable[[int], Iterable[Entry]], norms: Tran
     table_shape = (config["vocab_size"], config["hidden_size"])
     yield Tensor(EMBEDDING, "model.embed_tokens.weight", table_shape)
     for index in range(config["num_hidden_layers"]):
-        for entry in layer(index):
-            yield entry.within(f"blk.{index}.", f"model.layers.{index}.")
+        yield from within(f"blk.{index}.", f"model.layers.{index}.", layer(index))
     yield norm("output_norm", "model.norm", config["hidden_size"], norms)
     if not config["tie_word_embeddings"]:
         yield Tensor(HEAD, "lm_head.weight", table_shape)
@@ -124,8 +128,10 @@ def norm(gguf: str, checkpoint: str, size: int, values: Transform | None = None)
     return Tensor(f"{gguf}.weight", f"{checkpoint}.weight", (size,), values=values)
 
 
-def biased_norm(gguf: str, checkpoint: str, size: int) -> Iterator[Entry]:
-    return (Tensor(f"{gguf}.{kind}", f"{checkpoint}.{kind}", (size,)) for kind in ("weight", "bias"))
+def layer_norm(gguf: str, checkpoint: str, size: int, bias: bool = True) -> Iterator[Entry]:
+    yield norm(gguf, checkpoint, size)
+    if bias:
+        yield Tensor(f"{gguf}.bias", f"{checkpoint}.bias", (size,))
 
 
 def linear(

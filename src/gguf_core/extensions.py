@@ -11,16 +11,16 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from gguf_core.decoder import layer_count, linear
+from gguf_core.decoder import draft_blocks, layer_count, layer_norm, linear
 from gguf_core.errors import GGUFError, refusal
-from gguf_core.families import all_drafters, find_family
+from gguf_core.families import all_drafters, config_of, find_family
 from gguf_core.files import ModelFiles, read_floats
 from gguf_core.hyperparameters import CONVERT_AGAIN, Hyperparameters
 from gguf_core.plan import Weight, plan_weights
 from gguf_core.references import Role, Source
 from gguf_core.references.roles import projector_type, role_of
-from gguf_core.table import Config, Entry, Tensor, Transform, Unused
-from gguf_core.transforms import minus_one
+from gguf_core.table import Config, Entry, Tensor, Unused, within
+from gguf_core.transforms import joined, minus_one
 
 __all__ = [
     "CONVERT_AGAIN",
@@ -35,14 +35,17 @@ __all__ = [
     "Role",
     "Source",
     "Tensor",
-    "Transform",
     "Unused",
     "Weight",
     "all_drafters",
     "choose_additions",
+    "config_of",
+    "draft_blocks",
     "find_family",
     "installed",
+    "joined",
     "layer_count",
+    "layer_norm",
     "linear",
     "minus_one",
     "plan_weights",
@@ -51,6 +54,7 @@ __all__ = [
     "refusal",
     "register",
     "role_of",
+    "within",
 ]
 
 

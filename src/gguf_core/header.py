@@ -77,6 +77,10 @@ class Header:
     tensors: Mapping[str, TensorInfo]
     digest: str
 
+    @property
+    def architecture(self) -> str:
+        return str(self.metadata.get("general.architecture"))
+
 
 class _EncodedStrings(NamedTuple):
     """An array of strings whose lengths have been checked, as it lies in the file."""

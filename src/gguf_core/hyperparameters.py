@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from gguf_core.errors import GGUFError, refusal
+from gguf_core.files import read_floats
 from gguf_core.header import Header
 
 CONVERT_AGAIN = "Convert the model again with llama.cpp, or use another file"
@@ -15,7 +16,7 @@ class Hyperparameters:
 
     def __init__(self, header: Header, prefix: str | None = None) -> None:
         self.header = header
-        self._prefix = f"{prefix or header.metadata['general.architecture']}."
+        self._prefix = f"{prefix or header.architecture}."
 
     def __contains__(self, key: str) -> bool:
         return self._prefix + key in self.header.metadata
@@ -36,6 +37,14 @@ class Hyperparameters:
     def flag(self, key: str, default: bool) -> bool:
         return bool(self.get(key, default, lambda value: value in (False, True), "true or false"))
 
+    def flags(self, key: str, default: list[bool]) -> list[bool]:
+        """As many as `default` has, such as one for each layer."""
+
+        def is_valid(values: Any) -> bool:
+            return isinstance(values, list) and len(values) == len(default) and all(flag in (0, 1) for flag in values)
+
+        return self.get(key, default, is_valid, f"a list of {len(default)} flags")
+
     def text(self, key: str, default: str | None = None) -> str:
         return str(self.get(key, default, lambda value: isinstance(value, str), "text"))
 
@@ -50,6 +59,14 @@ class Hyperparameters:
     def has_tensor(self, *names: str) -> bool:
         """Whether the file has any of these tensors."""
         return any(name in self.header.tensors for name in names)
+
+    def floats(self, name: str, count: int) -> list[float]:
+        """The values of a small tensor, or none unless it is there with this many."""
+        tensor = self.header.tensors.get(name)
+        return read_floats(tensor) if tensor and tensor.shape == (count,) else []
+
+    def tensor_refusal(self, name: str, problem: str) -> GGUFError:
+        return refusal(self.header.path, f"the tensor {name!r} {problem}", CONVERT_AGAIN)
 
     def refusal(self, key: str, problem: str) -> GGUFError:
         return refusal(self.header.path, f"the key {self._prefix}{key} {problem}", CONVERT_AGAIN)

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from gguf_core.errors import refusal
-from gguf_core.families import find_family
+from gguf_core.families import config_of, find_family
 from gguf_core.files import read_floats
 from gguf_core.header import Header, TensorInfo
-from gguf_core.hyperparameters import CONVERT_AGAIN, Hyperparameters
+from gguf_core.hyperparameters import CONVERT_AGAIN
 from gguf_core.table import Config, Entry, Fused, Tensor, Unused
 
 
@@ -59,11 +59,25 @@ class Plan:
     draft_weights: Mapping[str, Weight] = field(default_factory=dict)
     """Those of a drafter that an extension adds. vLLM builds it as a second model, from the same config."""
 
+    @property
+    def experts(self) -> list[Weight]:
+        """The matrices and biases of the routed experts."""
+        return [weight for name, weight in self.weights.items() if ".experts." in name]
+
+    @property
+    def has_packed_experts(self) -> bool:
+        return stays_packed(self.experts)
+
+
+def stays_packed(weights: Sequence[Weight]) -> bool:
+    """Whether a layer of these weights runs on our kernels. Any other is vLLM's own."""
+    is_quantized = any(not weight.source.type.is_float for weight in weights)
+    return is_quantized and all(weight.is_packable for weight in weights)
+
 
 def plan_model(header: Header) -> Plan:
-    family = find_family(header)
-    config = family.config(Hyperparameters(header))
-    return Plan(config, plan_weights(header, family.table(config)))
+    config = config_of(header)
+    return Plan(config, plan_weights(header, find_family(header).table(config)))
 
 
 def plan_weights(header: Header, table: Iterable[Entry]) -> dict[str, Weight]:

@@ -4,8 +4,8 @@ import logging
 
 from gguf_core.errors import GGUFError, refusal
 from gguf_core.extensions import Extension, installed, projector_type
+from gguf_core.families import config_of
 from gguf_core.files import ModelFiles
-from gguf_core.plan import plan_model
 from gguf_core.references import Source
 from gguf_core.references.choosing import listed
 from gguf_core.references.companions import model_width
@@ -20,7 +20,7 @@ _TEXT_ONLY = "To serve text alone, add --language-model-only"
 def choose_projector(source: Source, named: Source | None = None) -> Source | None:
     """The audited projector, which may still be on the Hub. If one is there but of no use, the log says why."""
     model, objections = source.model, {}
-    config = plan_model(model).config
+    config = config_of(model)
 
     def fits(projector: ModelFiles) -> bool:
         if objection := _unusable(projector) or _misfit(model, projector):
@@ -54,7 +54,7 @@ def _unusable(projector: ModelFiles) -> str | None:
     if projector.metadata.get("clip.has_audio_encoder") and not projector.metadata.get("clip.has_vision_encoder"):
         return "it is for audio, which is not supported"
     if not (known := sorted(kind for extension in installed().values() for kind in extension.projector_types)):
-        return "the plugin gguf_vision is not loaded: add it to VLLM_PLUGINS, or install vllm-gguf-suite[vision] again"
+        return "the plugin gguf_vision is not loaded: add it to VLLM_PLUGINS"
     if not _reader(projector):
         return f"its type, {projector_type(projector)!r:.60}, is not one of {listed(known)}"
     return None

@@ -3,9 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from gguf_core.errors import refusal
-from gguf_core.files import read_floats
-from gguf_core.hyperparameters import CONVERT_AGAIN, Hyperparameters
+from gguf_core.hyperparameters import Hyperparameters
 from gguf_core.table import Config
 
 FREQUENCY_DIVISORS = "rope_freqs.weight"
@@ -52,18 +50,13 @@ def with_partial_rotation(model: Hyperparameters, config: Config, default: float
 
 def with_llama3_scaling(model: Hyperparameters, parameters: Config, head_size: int) -> Config:
     """Add Llama 3's scaling, of which the file keeps only a divisor for each frequency."""
-    tensor = model.header.tensors.get(FREQUENCY_DIVISORS)
-    if tensor is None:
+    divisors = model.floats(FREQUENCY_DIVISORS, head_size // 2)
+    if not model.has_tensor(FREQUENCY_DIVISORS) or set(divisors) == {1}:
         return parameters
-    if tensor.shape == (head_size // 2,) and parameters["rope_theta"] > 1:
-        divisors = read_floats(tensor)
-        if set(divisors) == {1}:
-            return parameters
-        scaling = solve_llama3_scaling(divisors, parameters["rope_theta"])
-        if scaling and parameters["rope_type"] == "default":
-            return parameters | scaling
-    cause = f"the tensor {FREQUENCY_DIVISORS!r} is not Llama 3's rope scaling"
-    raise refusal(tensor.path, cause, CONVERT_AGAIN)
+    is_plain = parameters["rope_type"] == "default" and parameters["rope_theta"] > 1
+    if divisors and is_plain and (scaling := solve_llama3_scaling(divisors, parameters["rope_theta"])):
+        return parameters | scaling
+    raise model.tensor_refusal(FREQUENCY_DIVISORS, "is not Llama 3's rope scaling")
 
 
 def solve_llama3_scaling(divisors: Sequence[float], theta: float) -> Config | None:

@@ -108,7 +108,8 @@ def snapshot_files(source: Mapping[str, Any]) -> tuple[ModelFiles, dict[str, Add
 
 def _plan_with(model: ModelFiles, additions: Iterable[Addition]) -> Plan:
     plan = plan_model(model)
-    weights, draft_weights = dict(plan.weights), dict(plan.draft_weights)
+    weights = dict(plan.weights)
+    draft_weights: dict[str, Weight] = {}
     for extension, files in additions:
         weights = {name: _nested(weight, extension.text_module(files)) for name, weight in weights.items()}
         (draft_weights if extension.draft_method else weights).update(extension.weights(model, files))

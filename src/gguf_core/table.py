@@ -1,6 +1,6 @@
 """The terms in which a model family is described."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
@@ -97,6 +97,11 @@ class Unused:
 
 
 Entry = Tensor | Fused | Unused
+
+
+def within(gguf: str, checkpoint: str, entries: Iterable[Entry]) -> Iterator[Entry]:
+    """The entries with these prefixes to their names in the file and in the checkpoint."""
+    return (entry.within(gguf, checkpoint) for entry in entries)
 
 
 class Parser(NamedTuple):

@@ -61,11 +61,11 @@ def transposed(matrix: Any) -> Any:
     return matrix.mT
 
 
-def joined(first: Any, second: Any, axis: int) -> Any:
-    """`torch.cat` of two tensors, since torch is not imported here."""
-    shape = list(first.shape)
-    shape[axis] += second.shape[axis]
-    both = first.new_empty(shape)
-    for target, part in zip(both.split([first.shape[axis], second.shape[axis]], axis), (first, second), strict=True):
+def joined(*parts: Any, axis: int = 0) -> Any:
+    """`torch.cat`, since torch is not imported here."""
+    shape, sizes = list(parts[0].shape), [part.shape[axis] for part in parts]
+    shape[axis] = sum(sizes)
+    whole = parts[0].new_empty(shape)
+    for target, part in zip(whole.split(sizes, axis), parts, strict=True):
         target.copy_(part)
-    return both
+    return whole

@@ -1,14 +1,13 @@
 """Drafters that are models of their own, such as Gemma 4's. They repeat none of their target's weights."""
 
 from gguf_core.extensions import ModelFiles, all_drafters
-from gguf_mtp.blocks import architecture
 
 # A drafter reads its target's cache, so these must agree.
 _CACHE_KEYS = ("attention.key_length", "attention.key_length_swa")
 
 
 def is_assistant(files: ModelFiles) -> bool:
-    return architecture(files) in all_drafters()
+    return files.architecture in all_drafters()
 
 
 def targets() -> list[str]:
@@ -17,7 +16,7 @@ def targets() -> list[str]:
 
 
 def difference(model: ModelFiles, assistant: ModelFiles) -> str | None:
-    own, other = architecture(model), architecture(assistant)
+    own, other = model.architecture, assistant.architecture
     if (target := all_drafters()[other].drafts_for) != own:
         return f"it drafts for {target}, not for {own}"
     for key, own_key in {"embedding_length_out": "embedding_length", **{key: key for key in _CACHE_KEYS}}.items():

@@ -2,20 +2,11 @@
 
 from dataclasses import replace
 
-from gguf_core.extensions import Hyperparameters, ModelFiles
-
-
-def architecture(files: ModelFiles) -> str:
-    return str(files.metadata.get("general.architecture"))
+from gguf_core.extensions import Hyperparameters, ModelFiles, draft_blocks
 
 
 def declared_blocks(files: ModelFiles) -> range:
-    """The indices of the MTP blocks. The range starts at the number of the model's layers, even if it is empty."""
-    keys = Hyperparameters(files)
-    blocks, count = keys.count("block_count"), keys.count("nextn_predict_layers", 0, minimum=0)
-    if count >= blocks:
-        raise keys.refusal("nextn_predict_layers", f"is {count}, which leaves none of the {blocks} blocks")
-    return range(blocks - count, blocks)
+    return draft_blocks(Hyperparameters(files))
 
 
 def without_trunk(files: ModelFiles) -> ModelFiles:

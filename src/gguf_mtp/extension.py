@@ -7,20 +7,19 @@ from gguf_core.extensions import (
     Config,
     Extension,
     GGUFError,
-    Hyperparameters,
     ModelFiles,
     Request,
     Role,
     Source,
     Unused,
     Weight,
-    find_family,
+    config_of,
     plan_weights,
     refusal,
     role_of,
 )
 from gguf_mtp import assistants, sidecars
-from gguf_mtp.blocks import architecture, declared_blocks, holds_blocks, without_trunk
+from gguf_mtp.blocks import declared_blocks, holds_blocks, without_trunk
 from gguf_mtp.families import DRAFTERS, FINAL_NORM
 
 logger = logging.getLogger(f"vllm.{__name__}")  # vLLM prints only its own loggers
@@ -33,7 +32,7 @@ class MTP(Extension):
 
     def choose(self, model: ModelFiles, request: Request) -> ModelFiles | None:
         supported = sorted([*DRAFTERS, *assistants.targets()])
-        named, is_supported = request.draft_files, architecture(model) in supported
+        named, is_supported = request.draft_files, model.architecture in supported
         if named and role_of(named) == Role.SIDECAR:
             if request.draft_method not in (None, self.draft_method):
                 raise refusal(named.path, "this is an MTP sidecar, not a whole model", 'Use "method": "mtp"')
@@ -42,7 +41,7 @@ class MTP(Extension):
                 logger.info("%s has an MTP layer. To decode faster with it, add %s", model.path, FLAG)
             return None
         if not is_supported:
-            cause = f"MTP is supported for {', '.join(supported)}, not for {architecture(model)}"
+            cause = f"MTP is supported for {', '.join(supported)}, not for {model.architecture}"
             raise refusal(model.path, cause, 'Leave out the speculative config, or use "method": "ngram"')
         files = _checked(model, named) if named else _nearest(model)
         logger.info("Drafting with the MTP layer in %s", files.path)
@@ -51,7 +50,7 @@ class MTP(Extension):
     def configure(self, config: Config, model: ModelFiles, files: ModelFiles) -> Config:
         if assistants.is_assistant(files):
             return config
-        return config | {DRAFTERS[architecture(files)].count_key: len(declared_blocks(files))}
+        return config | {DRAFTERS[files.architecture].count_key: len(declared_blocks(files))}
 
     def weights(self, model: ModelFiles, files: ModelFiles) -> dict[str, Weight]:
         if assistants.is_assistant(files):
@@ -59,8 +58,7 @@ class MTP(Extension):
         tensors = dict(without_trunk(files).tensors)
         if final_norm := files.tensors.get(FINAL_NORM) or model.tensors.get(FINAL_NORM):
             tensors[FINAL_NORM] = final_norm
-        config = find_family(model).config(Hyperparameters(model))
-        table = DRAFTERS[architecture(model)].table(config, len(declared_blocks(files)), files)
+        table = DRAFTERS[model.architecture].table(config_of(model), len(declared_blocks(files)), files)
         return plan_weights(replace(files, tensors=tensors), [*table, Unused(FINAL_NORM)])
 
 

@@ -4,7 +4,7 @@ import math
 
 from gguf_core.extensions import ModelFiles, read_floats, refusal
 from gguf_mtp import assistants
-from gguf_mtp.blocks import architecture, declared_blocks, holds_blocks
+from gguf_mtp.blocks import declared_blocks, holds_blocks
 from gguf_mtp.families import FINAL_NORM
 
 # A sidecar repeats its model's final norm, which tells apart models of one shape. These bound their relative distance.
@@ -38,9 +38,9 @@ def _difference(model: ModelFiles, files: ModelFiles, max_distance: float) -> st
     vocabularies = f"its vocabulary has {sizes[1]} tokens, not {sizes[0]}" if len(set(sizes)) > 1 else None
     if assistants.is_assistant(files):
         return assistants.difference(model, files) or vocabularies
-    name = architecture(model)
-    if architecture(files) != name:
-        return f"its architecture is {architecture(files)!r:.60}, not {name!r}"
+    name = model.architecture
+    if files.architecture != name:
+        return f"its architecture is {files.architecture!r:.60}, not {name!r}"
     if (layers := declared_blocks(files).start) != declared_blocks(model).start:
         return f"it follows {layers} layers, not {declared_blocks(model).start}"
     for key in model.metadata:

@@ -2,10 +2,10 @@
 
 import abc
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, ClassVar, NamedTuple
 
-from gguf_core.extensions import CONVERT_AGAIN, Config, Entry, Hyperparameters, ModelFiles, layer_count, refusal
+from gguf_core.extensions import Config, Entry, Hyperparameters, ModelFiles, layer_count, linear
 
 CHANNELS = 3
 
@@ -29,7 +29,7 @@ class Tower(abc.ABC):
 
     def __init__(self, model: ModelFiles, projector: ModelFiles) -> None:
         self.model, self.projector = Hyperparameters(model), Hyperparameters(projector, "clip.vision")
-        self.architecture = str(model.metadata["general.architecture"])
+        self.architecture = model.architecture
 
     @abc.abstractmethod
     def vision_config(self) -> Config: ...
@@ -118,11 +118,12 @@ class Tower(abc.ABC):
         rows, columns = self.shape("v.blk.0.ffn_up.weight", 2)
         return rows if columns == self.width else columns
 
-    @property
-    def feed_forward_names(self) -> tuple[str, str]:
-        """The tensors that widen and narrow. Old converters exchanged their names."""
+    def mlp(self, widening: str, narrowing: str) -> Iterator[Entry]:
+        """A block's two feed-forward layers, by their modules. Old converters exchanged the names of their tensors."""
         is_exchanged = self.shape("v.blk.0.ffn_up.weight", 2)[1] != self.width
-        return ("ffn_down", "ffn_up") if is_exchanged else ("ffn_up", "ffn_down")
+        up, down = ("ffn_down", "ffn_up") if is_exchanged else ("ffn_up", "ffn_down")
+        yield from linear(up, f"mlp.{widening}", (self.feed_forward_width, self.width), bias=True)
+        yield from linear(down, f"mlp.{narrowing}", (self.width, self.feed_forward_width), bias=True)
 
     def normalization(self) -> Config:
         def read(key: str, lowest: float) -> list[float]:
@@ -141,7 +142,6 @@ class Tower(abc.ABC):
 
     def shape(self, name: str, dimensions: int) -> tuple[int, ...]:
         tensor = self.projector.header.tensors.get(name)
-        if tensor is None or len(tensor.shape) != dimensions or 0 in tensor.shape:
-            cause = f"the tensor {name!r} " + (f"has the shape {tensor.shape}" if tensor else "is missing")
-            raise refusal(self.projector.header.path, cause, CONVERT_AGAIN)
+        if tensor is None or len(tensor.shape) != dimensions:
+            raise self.projector.tensor_refusal(name, f"has the shape {tensor.shape}" if tensor else "is missing")
         return tensor.shape

@@ -165,3 +165,12 @@ def test_a_float_file_keeps_what_only_quantized_weights_rule_out(configure):
     config = configure(model_file("qwen3moe"), enable_lora=True, hf_overrides={"head_dtype": "float32"})
     assert config.lora_config.target_modules is None
     assert config.model_config.head_dtype == torch.float32
+
+
+def test_float_experts_with_biases_are_not_taken_for_quantized(configure):
+    assert configure(model_file("gptoss", "BF16"), enable_lora=True).lora_config.target_modules is None
+
+
+def test_a_quantized_head_is_recognised_whatever_the_checkpoint_calls_it(configure):
+    with pytest.raises(GGUFError, match="head_dtype in --hf-overrides does not fit"):
+        configure(model_file("gpt2", "Q4_K_M"), hf_overrides={"head_dtype": "float32"})

@@ -25,7 +25,6 @@ def renamed(adapter, folder, old, new):
     return write_peft(folder, {name.replace(old, new): values for name, values in read_peft(adapter).items()})
 
 
-# Left to itself, vLLM 0.32 prepares the head for adapters too, and then cannot score prompts.
 @slow
 @pytest.mark.parametrize(("family", "targets", "arguments"), [
     pytest.param("llama", WITH_EMBEDDING, {"lora_target_modules": WITH_EMBEDDING, "enforce_eager": True}, id="llama"),
@@ -50,6 +49,18 @@ def test_both_formats_equal_the_twin_with_the_adapter(family, targets, arguments
     with pytest.raises(AssertionError):
         assert_matches(findings["base"], adapted, dtype)
     assert findings["compiled_late"] == []
+
+
+@slow
+@on_cpu
+def test_with_the_head_adapted_each_request_of_a_batch_is_scored_with_its_own_adapter(tmp_path):
+    """vLLM 0.32 by itself ends the engine at such prompts, and lends the adapter to the requests that have none."""
+    path, peft = model_file("llama", "Q4_K_M"), peft_adapter("llama", WITH_TABLES)
+    steps = {"adapted": ["adapted", 1, gguf_adapter("llama", WITH_TABLES)], "plain": ["beside", 2, peft]}
+    findings = probe_steps(path, tmp_path, steps, dtype="float32", enable_lora=True)
+    twin = twin_checkpoint(path, tmp_path / "twin")
+    assert_matches(findings["adapted"], merged(twin, peft, tmp_path / "merged"), "float32")
+    assert_matches(findings["plain"], twin, "float32")
 
 
 @slow

@@ -12,7 +12,8 @@ from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 import gguf_core.engine.quantization  # noqa: F401  (registers the format)
 from gguf_core.engine.claiming import hub_options
 from gguf_core.engine.cpu_faults import avoid_cpu_faults
-from gguf_core.engine.drafting import point_at_drafter, protect_recurrent_state, read_request
+from gguf_core.engine.drafting import point_at_drafter, read_request, wants_sidecar
+from gguf_core.engine.features import settle_features
 from gguf_core.engine.fitting import fit_limits
 from gguf_core.errors import refusal
 from gguf_core.extensions import choose_additions
@@ -49,9 +50,10 @@ def point_at_snapshot(args: EngineArgs) -> None:
     _mention_chat(args, model)
     weight_bytes = sum(tensor.nbytes for files in (model, *drafters) for tensor in files.tensors.values())
     weight_bytes += dense_bytes(projector) if projector else 0
-    avoid_cpu_faults(args, config := plan_model(model).config)
-    if state_bytes := find_family(model).state_bytes(config):
-        protect_recurrent_state(args, model)
+    plan = plan_model(model)
+    state_bytes = find_family(model).state_bytes(plan.config)
+    settle_features(args, model, plan)
+    avoid_cpu_faults(args, model, plan, is_recurrent=state_bytes > 0)
     fit_limits(args, weight_bytes, state_bytes)
 
     args.served_model_name = args.served_model_name or str(args.model)
@@ -66,10 +68,8 @@ def fetch_model(args: EngineArgs) -> tuple[ModelFiles, ModelFiles | None]:
     source = find_model(args.model, hub_options(args))
     if not source.is_local:  # a refusal should not cost a download
         audit(source.model, with_tokenizer=not (args.tokenizer or args.skip_tokenizer_init))
-    speculation = {"method": args.spec_method, "model": args.spec_model} | (args.speculative_config or {})
-    wants_sidecar = str(speculation["method"]).endswith("mtp") and not speculation["model"]
     projector = _take_projector(args, source)
-    model = source.download(projector, sidecar=wants_sidecar)
+    model = source.download(projector, sidecar=wants_sidecar(args))
     if repo := Reference.parse(args.model).repo:
         # vLLM would look for this revision in the repositories of --tokenizer and --hf-config-path too.
         if args.tokenizer and Reference.parse(args.tokenizer).repo == repo:

@@ -8,7 +8,6 @@ from typing import Any
 
 from vllm.engine.arg_utils import EngineArgs
 from vllm.logger import init_logger
-from vllm.triton_utils import HAS_TRITON
 
 from gguf_core.engine.claiming import hub_options
 from gguf_core.errors import GGUFError, refusal
@@ -22,22 +21,18 @@ logger = init_logger(f"vllm.{__name__}")
 
 _FLAGS = {"spec_method": "method", "spec_model": "model", "spec_tokens": "num_speculative_tokens"}
 _MTP = "mtp"
-_LOOKUP_METHODS = ("ngram", "[ngram]", "suffix")
+
+
+def wants_sidecar(args: EngineArgs) -> bool:
+    """Whether an MTP layer is to draft, and the user has not said which."""
+    settings = _gather_settings(args)
+    return _method(settings) == _MTP and not settings.get("model")
 
 
 def read_request(args: EngineArgs) -> Request:
-    """Also gathers the --spec-* flags in a copy of the speculative config, for `point_at_drafter` to edit."""
-    settings = {key.replace("-", "_"): value for key, value in (args.speculative_config or {}).items()}
-    for flag, key in _FLAGS.items():
-        if getattr(args, flag) is not None and key not in settings:  # vLLM reports a key that is given twice
-            settings[key] = getattr(args, flag)
-            setattr(args, flag, None)
-    if not settings:
+    if not (settings := _gather_settings(args)):
         return Request()
-    args.speculative_config = settings
-    method, reference = settings.get("method"), settings.get("model")
-    if str(method).endswith(f"_{_MTP}"):  # older names, such as qwen3_5_mtp
-        method = _MTP
+    method, reference = _method(settings), settings.get("model")
     if not reference:
         return Request(True, method)
     hub = dataclasses.replace(hub_options(args), revision=settings.get("revision"))
@@ -45,6 +40,23 @@ def read_request(args: EngineArgs) -> Request:
         return Request(speculates=True)  # a checkpoint brings its own weights, whatever the method
     settings.pop("revision", None)
     return Request(True, method, _fetch_drafter(reference, hub, method))
+
+
+def _gather_settings(args: EngineArgs) -> dict[str, Any]:
+    """Move the --spec-* flags into a copy of the speculative config, which is then ours to edit."""
+    settings = {key.replace("-", "_"): value for key, value in (args.speculative_config or {}).items()}
+    for flag, key in _FLAGS.items():
+        if getattr(args, flag) is not None and key not in settings:  # vLLM reports a key that is given twice
+            settings[key] = getattr(args, flag)
+            setattr(args, flag, None)
+    if settings:
+        args.speculative_config = settings
+    return settings
+
+
+def _method(settings: Mapping[str, Any]) -> str | None:
+    method = settings.get("method")
+    return _MTP if str(method).endswith(f"_{_MTP}") else method  # older names, such as qwen3_5_mtp
 
 
 def _fetch_drafter(reference: str, hub: HubOptions, method: str | None) -> ModelFiles:
@@ -73,7 +85,7 @@ def point_at_drafter(
             return [] if files.path == model.path else [files]
     if request.draft_method == _MTP and all(extension.draft_method != _MTP for extension in installed().values()):
         cause = "MTP was asked for, but the plugin gguf_mtp is not loaded"
-        raise refusal(model.path, cause, "Add gguf_mtp to VLLM_PLUGINS, or install vllm-gguf-suite[mtp] again")
+        raise refusal(model.path, cause, "Add gguf_mtp to VLLM_PLUGINS")
     if request.draft_files is None:
         return []
     if request.draft_method not in (None, "draft_model"):
@@ -84,16 +96,3 @@ def point_at_drafter(
     with_tokenizer = bool(settings.get("use_heterogeneous_vocab"))  # else the target's is used
     settings["model"] = str(build_snapshot(request.draft_files, cache_root, with_tokenizer=with_tokenizer))
     return [request.draft_files]
-
-
-def protect_recurrent_state(args: EngineArgs, model: ModelFiles) -> None:
-    """Without Triton, vLLM falls back on an older runner, which has two faults with drafts and a recurrent state."""
-    if HAS_TRITON or not args.speculative_config:
-        return
-    # A step without drafts resumes from the state before the last accepted ones. Only look-ups have such steps.
-    if (method := args.speculative_config.get("method") or args.speculative_config.get("model")) in _LOOKUP_METHODS:
-        cause = f"on this platform, vLLM gives wrong text when the method {method!r} drafts for a recurrent model"
-        raise refusal(model.path, cause, 'Use "method": "mtp", or leave out the speculative config')
-    if args.enable_prefix_caching is None:
-        args.enable_prefix_caching = False  # or the first request ends the engine
-        logger.info("Not caching prefixes: with drafts, vLLM needs Triton to copy a recurrent state")

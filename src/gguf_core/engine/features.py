@@ -1,23 +1,19 @@
 """Settle vLLM's other features for a GGUF model: the defaults that it needs, and what cannot work."""
 
 import dataclasses
-import platform
 from collections.abc import Iterator
 from typing import Any
 
 from vllm.config import PoolerConfig
 from vllm.engine.arg_utils import EngineArgs
 from vllm.logger import init_logger
-from vllm.platforms import current_platform
-from vllm.triton_utils import HAS_TRITON
 
-from gguf_core.adapters import dense_targets, has_packed_experts
+from gguf_core.adapters import dense_targets
+from gguf_core.decoder import EMBEDDING, HEAD
 from gguf_core.errors import refusal
 from gguf_core.files import ModelFiles
 from gguf_core.hyperparameters import Hyperparameters
-from gguf_core.nodes import read_recipe
 from gguf_core.plan import Plan
-from gguf_core.snapshot import snapshot_files, snapshot_plan
 
 logger = init_logger(f"vllm.{__name__}")
 
@@ -26,15 +22,11 @@ _GATHERING = "allgather_reducescatter"
 _LEAVE_OUT = "Leave it out"
 
 
-def settle_features(args: EngineArgs) -> None:
-    """`args` name a snapshot."""
-    recipe = read_recipe(args.model)
-    assert recipe
-    (model, _), plan = snapshot_files(recipe["source"]), snapshot_plan(recipe["source"])
+def settle_features(args: EngineArgs, model: ModelFiles, plan: Plan) -> None:
     _choose_pooling(args, model)
-    for cause, remedy in _conflicts(args, plan):
+    for cause, remedy in _conflicts(args, model, plan):
         raise refusal(model.path, cause, remedy)
-    if has_packed_experts(plan):
+    if plan.has_packed_experts:
         args.all2all_backend = _GATHERING  # "auto" may choose one that only vLLM's own expert kernels can use
         if args.enable_lora and not args.lora_target_modules:
             args.lora_target_modules = dense_targets(plan)
@@ -44,7 +36,7 @@ def settle_features(args: EngineArgs) -> None:
 def _choose_pooling(args: EngineArgs, model: ModelFiles) -> None:
     """A file that names a pooling type is an embedding model, unless the user asks for something else."""
     keys = Hyperparameters(model)
-    if "attention.causal" in keys and not keys.get("attention.causal", True, lambda v: type(v) is bool, "a boolean"):
+    if not keys.flag("attention.causal", True):
         raise refusal(model.path, "its attention is not causal, which is not supported", "Serve its checkpoint")
     number = keys.count("pooling_type", 0, minimum=0)
     if number not in _POOLING_TYPES:
@@ -57,7 +49,7 @@ def _choose_pooling(args: EngineArgs, model: ModelFiles) -> None:
         logger.info("Serving embeddings, with the file's pooling: %s", pooling)
 
 
-def _conflicts(args: EngineArgs, plan: Plan) -> Iterator[tuple[str, str]]:
+def _conflicts(args: EngineArgs, model: ModelFiles, plan: Plan) -> Iterator[tuple[str, str]]:
     """The cause and the remedy of each flag that does not fit the file."""
     if args.quantization_config:
         yield "--quantization-config does not fit a GGUF file", _LEAVE_OUT
@@ -65,23 +57,11 @@ def _conflicts(args: EngineArgs, plan: Plan) -> Iterator[tuple[str, str]]:
         yield "--weight-transfer-config cannot update the weights of a GGUF file", "Train on the checkpoint"
     if args.convert == "classify":
         yield "--convert classify needs a classifier, which is not read from a GGUF file", "Serve the checkpoint"
-    if args.pipeline_parallel_size > 1 and (args.enforce_eager or args.enable_lora) and _has_older_cpu_runner():
-        cause = "on this platform, vLLM fails at the first request of a pipeline with --enforce-eager or --enable-lora"
-        yield cause, "Leave that flag out, or use --tensor-parallel-size"
-    if args.pipeline_parallel_size > 1 and args.speculative_config and _has_older_cpu_runner():
-        yield "on this platform, vLLM cannot start a pipeline with a drafter", "Use --tensor-parallel-size"
-    head = plan.weights.get("lm_head.weight") or plan.weights.get("model.embed_tokens.weight")
-    if head and not head.source.type.is_float and args.runner != "pooling":
+    head = model.tensors.get(HEAD) or model.tensors[EMBEDDING]
+    if not head.type.is_float and args.runner != "pooling":
         yield from _head_conflicts(args)
-    if has_packed_experts(plan):
+    if plan.has_packed_experts:
         yield from _expert_conflicts(args, plan)
-    if args.data_parallel_size > 1 and current_platform.is_cpu() and any(".experts." in name for name in plan.weights):
-        yield "on a CPU, vLLM cannot share experts under --data-parallel-size", "Use --tensor-parallel-size"
-
-
-def _has_older_cpu_runner() -> bool:
-    """It allocates a pipeline's buffers only in the warm-up run for compiling."""
-    return current_platform.is_cpu() and not HAS_TRITON and platform.machine() == "x86_64"
 
 
 def _head_conflicts(args: EngineArgs) -> Iterator[tuple[str, str]]:
@@ -100,7 +80,7 @@ def _expert_conflicts(args: EngineArgs, plan: Plan) -> Iterator[tuple[str, str]]
         yield f"--all2all-backend {args.all2all_backend} does not work with quantized experts", f"Use {_GATHERING}"
     if any(target.rpartition(".")[2] == "experts" for target in args.lora_target_modules or ()):
         yield "LoRA cannot adapt quantized experts", "Take `experts` out of --lora-target-modules"
-    experts = min(weight.entry.shape[0] for name, weight in plan.weights.items() if ".experts." in name)
+    experts = min(weight.entry.shape[0] for weight in plan.experts)
     ranks = args.tensor_parallel_size * args.data_parallel_size
     if args.enable_expert_parallel and ranks > experts:
         yield f"--enable-expert-parallel cannot share {experts} experts among {ranks} ranks", "Use fewer ranks"

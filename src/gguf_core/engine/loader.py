@@ -13,7 +13,6 @@ from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.model_executor.model_loader.utils import device_loading_context
 from vllm.model_executor.model_loader.weight_utils import default_weight_loader
 from vllm.platforms import current_platform
-from vllm.triton_utils import HAS_TRITON
 
 import gguf_kernels
 from gguf_core.engine.filling import fill_layers
@@ -21,7 +20,7 @@ from gguf_core.engine.gating import fold_activations
 from gguf_core.engine.lora import load_adapter
 from gguf_core.engine.names import canonical
 from gguf_core.engine.packed import KernelUses, PackedMethod, config_mismatch
-from gguf_core.engine.patches import claim_adapters, embeddings_built_with, mend_sampling_of_drafts
+from gguf_core.engine.patches import claim_adapters, embeddings_built_with, mend_older_runner
 from gguf_core.engine.reading import checkpoint_tensors
 from gguf_core.engine.sparing import spare_the_card
 from gguf_core.engine.stages import absent_prefixes
@@ -45,8 +44,7 @@ class GGUFLoader(BaseModelLoader):
                 require_same_files(model_config.hf_config.quantization_config)
             if vllm_config.lora_config:
                 claim_adapters(load_adapter)
-            if vllm_config.speculative_config and not HAS_TRITON:
-                mend_sampling_of_drafts()
+            mend_older_runner(vllm_config)
             return super().load_model(vllm_config, model_config, prefix)
         # A drafter inherits its target's loader and quantization, also when it is an ordinary checkpoint.
         stock, vllm_config = self._stock_config(), copy.copy(vllm_config)
@@ -176,5 +174,6 @@ def _dense_tensors(model: torch.nn.Module, weights: Iterable[Weight]) -> Iterato
         for name, values in checkpoint_tensors(weight):
             parameter = parameters.get(canonical(name))
             # vLLM warns of each tensor that it has to narrow, and every norm in a GGUF is F32.
-            is_whole = parameter is not None and parameter.shape == values.shape
-            yield name, values.to(parameter.dtype) if parameter is not None and is_whole else values
+            if parameter is not None and parameter.shape == values.shape:
+                values = values.to(parameter.dtype)
+            yield name, values

@@ -11,7 +11,7 @@ from typing import Any
 import torch.nn.functional as functional
 from safetensors.torch import save_file
 
-from gguf_core.adapters import EMBEDDING, MERGE_IT, dense_targets, has_packed_experts, plan_adapter
+from gguf_core.adapters import EMBEDDING, MERGE_IT, dense_targets, plan_adapter
 from gguf_core.engine.names import canonical
 from gguf_core.engine.reading import dense_values
 from gguf_core.engine.stages import absent_prefixes
@@ -42,7 +42,7 @@ def load_adapter(load: Callable[[Any], Any], request: Any, manager: Any, source:
 
 def write_as_peft(reference: str, source: Mapping[str, Any], folder: Path) -> None:
     """Each module may have a rank and a scale of its own, so they are padded to one rank and scaled here."""
-    architecture = snapshot_files(source)[0].metadata["general.architecture"]
+    architecture = snapshot_files(source)[0].architecture
     modules = plan_adapter(find_model(reference, role=Role.ADAPTER).download(), architecture, snapshot_plan(source))
     rank, tensors = max(factors.b.entry.shape[-1] for factors in modules), {}
     for factors in modules:
@@ -66,7 +66,7 @@ def _by_module(reference: str, loras: Mapping[str, Any], manager: Any, plan: Pla
     parts = (part for fused in manager.packed_modules.values() for part in fused)
     modules = {canonical(name): name for name in (*manager.modules, *parts)}
     targets, elsewhere = manager.lora_config.target_modules, absent_prefixes(manager.model)
-    is_users_choice = targets and not (has_packed_experts(plan) and sorted(targets) == dense_targets(plan))
+    is_users_choice = targets and not (plan.has_packed_experts and sorted(targets) == dense_targets(plan))
     for name in loras:
         key = canonical(name)
         is_due = key.startswith(_TEXT_MODULES) and ".experts" not in key and not f"{key}.".startswith(elsewhere)
@@ -82,7 +82,7 @@ def _require_fit(reference: str, loras: Mapping[str, Any], plan: Plan) -> None:
     for name, factors in loras.items():
         key = f"{canonical(name)}.weight"
         if ".experts." in key:
-            if has_packed_experts(plan):
+            if plan.has_packed_experts:
                 raise refusal(reference, f"it adapts {name!r}, but quantized experts cannot be adapted", MERGE_IT)
         elif key.startswith("layers.") and (shape := (len(factors.lora_b), factors.lora_a.shape[1])) != shapes.get(key):
             found = f"the shape {shapes[key]}" if key in shapes else "no such layer"

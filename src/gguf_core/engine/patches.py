@@ -35,10 +35,8 @@ def _after_rewriting(method: Callable[..., Any]) -> Callable[..., Any]:
     def wrapper(engine_args: arg_utils.EngineArgs, *args: Any, **kwargs: Any) -> Any:
         if names_gguf_model(engine_args):
             from gguf_core.engine.arguments import point_at_snapshot
-            from gguf_core.engine.features import settle_features
 
             point_at_snapshot(engine_args)
-            settle_features(engine_args)
         config = method(engine_args, *args, **kwargs)
         if isinstance(config, VllmConfig) and config.model_config.quantization == "gguf":
             from gguf_core.engine.workers import attach_recipes
@@ -67,7 +65,20 @@ def claim_adapters(load_adapter: Callable[..., Any]) -> None:
     WorkerLoRAManager._load_adapter = load
 
 
-def mend_sampling_of_drafts() -> None:
+def mend_older_runner(config: VllmConfig) -> None:
+    """In this worker, mend what gives wrong results without Triton. vLLM 0.36 no longer has the runner in question."""
+    from vllm.triton_utils import HAS_TRITON
+
+    if HAS_TRITON or getattr(config, "use_v2_model_runner", True):
+        return
+    if config.speculative_config:
+        _mend_sampling_of_drafts()
+    if config.lora_config:
+        _mend_scoring_of_prompts()
+        _mend_requests_without_adapter()
+
+
+def _mend_sampling_of_drafts() -> None:
     """Without Triton, vLLM 0.32 leaves the temperature, top-k and top-p of drafted positions uninitialized."""
     from vllm.v1.sample import rejection_sampler
 
@@ -76,6 +87,49 @@ def mend_sampling_of_drafts() -> None:
         return x.masked_fill(x == replace_from, replace_to).repeat_interleave(counts, output_size=num_tokens)
 
     rejection_sampler.expand_batch_to_tokens = expand
+
+
+@functools.cache
+def _mend_scoring_of_prompts() -> None:
+    """The older runner tells the head's LoRA of one row for each request, and then passes it a prompt's rows.
+
+    On a CPU that ends the engine, unless the request is alone. So each prompt is scored as if it were.
+    """
+    import numpy as np
+    from vllm.v1.worker.gpu_model_runner import GPUModelRunner
+
+    original = GPUModelRunner._get_prompt_logprobs_dict
+
+    @functools.wraps(original)
+    def score(runner: Any, hidden_states: Any, num_scheduled_tokens: dict[str, int]) -> dict[str, Any]:
+        if not runner.lora_config:
+            return original(runner, hidden_states, num_scheduled_tokens)
+        requests = runner.input_batch.req_ids
+        lengths = np.array([num_scheduled_tokens[request] for request in requests])
+        scores: dict[str, Any] = {}
+        for request in [request for request in requests if request in runner.num_prompt_logprobs]:
+            runner.set_active_loras(runner.input_batch, lengths, np.array([int(r == request) for r in requests]))
+            scores |= original(runner, hidden_states, {request: num_scheduled_tokens[request]})
+        return scores
+
+    GPUModelRunner._get_prompt_logprobs_dict = score
+
+
+@functools.cache
+def _mend_requests_without_adapter() -> None:
+    """Their slot is -1, which vLLM 0.32's LoRA for CPUs takes for the last: they would get another request's."""
+    from vllm.lora.ops.torch_ops import lora_ops
+    from vllm.lora.punica_wrapper import punica_cpu
+
+    def masked(expand: Callable[..., None]) -> Callable[..., None]:
+        def wrapper(inputs: Any, weights: Any, output: Any, slots: Any, *args: Any, **kwargs: Any) -> None:
+            expand(inputs.masked_fill(slots[:, None] < 0, 0), weights, output, slots, *args, **kwargs)
+
+        return wrapper
+
+    for module in (lora_ops, punica_cpu):
+        for name in ("bgmv_expand", "bgmv_expand_slice"):
+            setattr(module, name, masked(getattr(module, name)))
 
 
 @contextlib.contextmanager

@@ -26,7 +26,7 @@ from gguf_core.engine.linear import BorrowedTableMethod, GGUFEmbeddingMethod, GG
 from gguf_core.engine.loader import GGUFLoader
 from gguf_core.engine.names import FUSED_LAYERS, canonical
 from gguf_core.engine.packed import config_mismatch
-from gguf_core.plan import Weight
+from gguf_core.plan import Weight, stays_packed
 from gguf_core.snapshot import FORMAT_NAME, snapshot_plan
 
 
@@ -101,8 +101,8 @@ class GGUFConfig(QuantizationConfig):
             raise config_mismatch(biases[0], f"it has no place for {biases[0].entry.gguf!r}")
         weights = self._find(modules, "weight")
         if weights and len(parts := weights[0].parts) > 1:
-            return JoinedLinearMethod(parts) if _stays_packed(parts) else UnquantizedLinearMethod()
-        return GGUFLinearMethod(weights) if _stays_packed(weights) else UnquantizedLinearMethod()
+            return JoinedLinearMethod(parts) if stays_packed(parts) else UnquantizedLinearMethod()
+        return GGUFLinearMethod(weights) if stays_packed(weights) else UnquantizedLinearMethod()
 
     def _embedding_method(self, layer: Any, name: str) -> Any:
         tied = "lm_head.weight" not in self.weights
@@ -110,7 +110,7 @@ class GGUFConfig(QuantizationConfig):
             name = "embed_tokens" if tied else "lm_head"
         name = name or "embed_tokens"  # several models give their embedding no prefix
         weights = self._find([name], "weight")
-        if not _stays_packed(weights):
+        if not stays_packed(weights):
             return None
         return GGUFEmbeddingMethod(weights[0], tied=tied and name == "embed_tokens")
 
@@ -118,17 +118,12 @@ class GGUFConfig(QuantizationConfig):
         projections = MIXTRAL_PROJECTIONS if f"{name}.w1.weight" in self.weights else PROJECTIONS
         modules = [f"{name}.{projection}" for projection in projections]
         matrices, biases = self._find(modules, "weight"), self._find(modules, "bias")
-        return GGUFExpertsMethod(layer.moe_config, matrices, biases) if _stays_packed(matrices) else None
+        return GGUFExpertsMethod(layer.moe_config, matrices, biases) if stays_packed(matrices) else None
 
     def _find(self, modules: Sequence[str], kind: str) -> list[Weight]:
         """The weights or the biases of all these modules, or none."""
         names = [f"{module}.{kind}" for module in modules]
         return [self.weights[name] for name in names] if self.weights.keys() >= set(names) else []
-
-
-def _stays_packed(weights: Sequence[Weight]) -> bool:
-    is_quantized = any(not weight.source.type.is_float for weight in weights)
-    return is_quantized and all(weight.is_packable for weight in weights)
 
 
 register_quantization_config(FORMAT_NAME)(GGUFConfig)

@@ -6,7 +6,8 @@ import pkgutil
 
 from gguf_core.errors import refusal
 from gguf_core.header import Header
-from gguf_core.table import Family
+from gguf_core.hyperparameters import Hyperparameters
+from gguf_core.table import Config, Family
 
 
 @functools.cache
@@ -31,3 +32,8 @@ def find_family(header: Header) -> Family:
         cause = f"the architecture {architecture!r:.60} is not supported"
         raise refusal(header.path, cause, f"Use one of: {', '.join(sorted(all_families()))}")
     return _registry()[architecture]
+
+
+def config_of(header: Header) -> Config:
+    """The config.json of the checkpoint that the file was converted from."""
+    return find_family(header).config(Hyperparameters(header))

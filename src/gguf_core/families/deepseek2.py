@@ -6,7 +6,7 @@ from typing import Any
 from gguf_core import decoder
 from gguf_core.families import glm4moe
 from gguf_core.hyperparameters import Hyperparameters
-from gguf_core.table import Config, Entry, Family, Parser, Saved, Tensor
+from gguf_core.table import Config, Entry, Family, Parser, Saved, Tensor, within
 from gguf_core.transforms import joined
 
 _SOFTMAX, _SIGMOID = 1, 2
@@ -26,7 +26,7 @@ def build_config(model: Hyperparameters) -> Config:
         names = ("Glm4MoeLiteForCausalLM", "glm4_moe_lite")
 
     config = decoder.decoder_config(model, *names, kv_heads=model.count("attention.head_count"))
-    layers = decoder.trunk_config(model, glm4moe.MTP_COUNT)["num_hidden_layers"]
+    layers = decoder.draft_blocks(model).start
     groups = _GROUPS.get((layers, model.count("expert_count")), (1, 1))
     config |= glm4moe.feed_forward_config(model, groups) | _attention_config(model)
     if config["rope_parameters"]["rope_type"] == "yarn":
@@ -57,7 +57,7 @@ def _attention_config(model: Hyperparameters) -> Config:
 def build_table(config: Config) -> Iterator[Entry]:
     def layer(index: int) -> Iterator[Entry]:
         yield from decoder.layer_norms(config)
-        yield from (entry.within("", "self_attn.") for entry in _latent_attention(config))
+        yield from within("", "self_attn.", _latent_attention(config))
         yield from glm4moe.feed_forward(config, index, routing_bias=config["topk_method"] == "noaux_tc")
 
     yield from decoder.decoder(config, layer)

@@ -3,11 +3,9 @@
 from collections.abc import Iterator
 
 from gguf_core import decoder
-from gguf_core.errors import refusal
 from gguf_core.families import gemma
 from gguf_core.families.gemma import FULL, SLIDING
-from gguf_core.files import read_floats
-from gguf_core.hyperparameters import CONVERT_AGAIN, Hyperparameters
+from gguf_core.hyperparameters import Hyperparameters
 from gguf_core.rope import FREQUENCY_DIVISORS
 from gguf_core.table import Config, Entry, Family, Parser, Tensor, Unused
 
@@ -66,12 +64,10 @@ def _global_rope(model: Hyperparameters, parameters: Config, head_size: int) -> 
     """Global layers rotate only their fastest channels. The file says how many by a divisor for each frequency."""
     if parameters["rope_type"] != "default":
         raise model.refusal("rope.scaling.factor", "asks for a scaling that Gemma 4 does not have")
-    tensor = model.header.tensors.get(FREQUENCY_DIVISORS)
-    divisors = read_floats(tensor) if tensor and tensor.shape == (head_size // 2,) else []
+    divisors = model.floats(FREQUENCY_DIVISORS, head_size // 2)
     rotated = divisors.count(1)
     if not rotated or not all(divisor > _UNROTATED for divisor in divisors[rotated:]):
-        cause = f"the tensor {FREQUENCY_DIVISORS!r} is missing, or is not Gemma 4's partial rotation"
-        raise refusal(model.header.path, cause, CONVERT_AGAIN)
+        raise model.tensor_refusal(FREQUENCY_DIVISORS, "is missing, or is not Gemma 4's partial rotation")
     return parameters | {"rope_type": "proportional", "partial_rotary_factor": rotated / len(divisors)}
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from gguf_core import decoder
 from gguf_core.hyperparameters import Hyperparameters
-from gguf_core.table import Config, Entry, Family, Saved, Tensor
+from gguf_core.table import Config, Entry, Family, Saved, Tensor, within
 from gguf_core.transforms import transposed
 
 
@@ -23,16 +23,15 @@ def build_table(config: Config) -> Iterator[Entry]:
     yield Tensor(decoder.EMBEDDING, "transformer.wte.weight", (tokens, hidden))
     yield Tensor("position_embd.weight", "transformer.wpe.weight", (config["max_position_embeddings"], hidden))
     for index in range(config["num_hidden_layers"]):
-        entries = _layer(hidden, config["n_inner"] or 4 * hidden)
-        yield from (entry.within(f"blk.{index}.", f"transformer.h.{index}.") for entry in entries)
-    yield from decoder.biased_norm("output_norm", "transformer.ln_f", hidden)
+        yield from within(f"blk.{index}.", f"transformer.h.{index}.", _layer(hidden, config["n_inner"] or 4 * hidden))
+    yield from decoder.layer_norm("output_norm", "transformer.ln_f", hidden)
     if not config["tie_word_embeddings"]:
         yield Tensor(decoder.HEAD, "lm_head.weight", (tokens, hidden))
 
 
 def _layer(hidden: int, width: int) -> Iterator[Entry]:
-    yield from decoder.biased_norm("attn_norm", "ln_1", hidden)
-    yield from decoder.biased_norm("ffn_norm", "ln_2", hidden)
+    yield from decoder.layer_norm("attn_norm", "ln_1", hidden)
+    yield from decoder.layer_norm("ffn_norm", "ln_2", hidden)
     for gguf, module, shape in (
         ("attn_qkv", "attn.c_attn", (3 * hidden, hidden)),
         ("attn_output", "attn.c_proj", (hidden, hidden)),

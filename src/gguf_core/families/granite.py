@@ -7,7 +7,7 @@ from gguf_core import decoder
 from gguf_core.families import llama
 from gguf_core.hyperparameters import Hyperparameters
 from gguf_core.rope import with_partial_rotation
-from gguf_core.table import Config, Entry, Family, Parser, Saved, Tensor
+from gguf_core.table import Config, Entry, Family, Parser, Saved, Tensor, within
 from gguf_core.transforms import as_depthwise_filter, flattened, log_of_negative, unpermute_rotary
 
 _MAMBA, _ATTENTION = "linear_attention", "full_attention"
@@ -74,7 +74,7 @@ def hybrid_table(config: Config) -> Iterator[Entry]:
     def layer(index: int) -> Iterator[Entry]:
         yield from decoder.layer_norms(config)
         if config["layer_types"][index] == _MAMBA:
-            yield from (entry.within("", "mamba.") for entry in _mamba(config))
+            yield from within("", "mamba.", _mamba(config))
         else:
             yield from decoder.attention(config, rotary=unpermute_rotary(config["head_dim"]))
         yield from _feed_forward(config)

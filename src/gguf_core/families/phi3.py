@@ -3,9 +3,7 @@
 from collections.abc import Iterator
 
 from gguf_core import decoder
-from gguf_core.errors import refusal
-from gguf_core.files import read_floats
-from gguf_core.hyperparameters import CONVERT_AGAIN, Hyperparameters
+from gguf_core.hyperparameters import Hyperparameters
 from gguf_core.rope import with_partial_rotation
 from gguf_core.table import Config, Entry, Family, Parser, Tensor, Unused
 
@@ -28,12 +26,10 @@ def build_config(model: Hyperparameters) -> Config:
 
 
 def _factors(model: Hyperparameters, name: str, pairs: int) -> list[float]:
-    tensor = model.header.tensors.get(name)
-    factors = read_floats(tensor) if tensor and tensor.shape == (pairs,) else []
+    factors = model.floats(name, pairs)
     if not factors or not all(0 < factor < 1e30 for factor in factors):
-        cause = f"the tensor {name!r} is missing, or is not {pairs} positive factors"
-        raise refusal(model.header.path, cause, CONVERT_AGAIN)
-    return list(factors)
+        raise model.tensor_refusal(name, f"is missing, or is not {pairs} positive factors")
+    return factors
 
 
 def build_table(config: Config) -> Iterator[Entry]:

@@ -1,13 +1,12 @@
 """Qwen3.5 and its successors, dense and mixture of experts: gated delta nets, with full attention every few layers."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 from gguf_core import decoder
 from gguf_core.families.qwen2 import QWEN_PARSERS
 from gguf_core.hyperparameters import Hyperparameters
 from gguf_core.rope import with_partial_rotation
-from gguf_core.table import Config, Entry, Family, HeadCycle, Tensor
+from gguf_core.table import Config, Entry, Family, HeadCycle, Tensor, within
 from gguf_core.transforms import as_depthwise_filter, log_of_negative, minus_one, regroup_heads
 
 _RECURRENT, _FULL = "linear_attention", "full_attention"
@@ -45,12 +44,9 @@ def _hybrid_config(model: Hyperparameters, architecture: str, model_type: str) -
 
 
 def _layer_types(model: Hyperparameters, blocks: int) -> list[str]:
-    def is_valid(flags: Any) -> bool:
-        return isinstance(flags, list) and len(flags) == blocks and all(flag in (0, 1) for flag in flags)
-
     interval = model.count("full_attention_interval", 4)
     periodic = [(index + 1) % interval != 0 for index in range(blocks)]
-    flags = model.get("attention.recurrent_layers", periodic, is_valid, f"a list of {blocks} flags")
+    flags = model.flags("attention.recurrent_layers", periodic)
     return [_RECURRENT if flag else _FULL for flag in flags]
 
 
@@ -64,7 +60,7 @@ def decoder_layer(config: Config, layer_type: str, delta_net: Iterable[Entry] | 
     yield decoder.norm("attn_norm", "input_layernorm", hidden, minus_one)
     yield decoder.norm("post_attention_norm", "post_attention_layernorm", hidden, minus_one)
     if layer_type == _RECURRENT:
-        yield from (entry.within("", "linear_attn.") for entry in delta_net or _gated_delta_net(config))
+        yield from within("", "linear_attn.", delta_net or _gated_delta_net(config))
     else:
         yield from decoder.query_key_norms(config, minus_one)
         yield from decoder.attention(config, gated=True)

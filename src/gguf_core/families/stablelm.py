@@ -24,9 +24,9 @@ def build_table(config: Config) -> Iterator[Entry]:
     hidden = config["hidden_size"]
 
     def layer(index: int) -> Iterator[Entry]:
-        yield from decoder.biased_norm("attn_norm", "input_layernorm", hidden)
+        yield from decoder.layer_norm("attn_norm", "input_layernorm", hidden)
         if not config["use_parallel_residual"]:
-            yield from decoder.biased_norm("ffn_norm", "post_attention_layernorm", hidden)
+            yield from decoder.layer_norm("ffn_norm", "post_attention_layernorm", hidden)
         if config["qk_layernorm"]:
             yield from _head_norms("q", config["num_attention_heads"], config["head_dim"])
             yield from _head_norms("k", config["num_key_value_heads"], config["head_dim"])

@@ -73,11 +73,10 @@ def _folders_near(store: Store, home: Path, hint: str) -> Iterator[Path]:
 
 
 def model_width(header: Header) -> object:
-    return header.metadata.get(f"{header.metadata.get('general.architecture')}.embedding_length")
+    return header.metadata.get(f"{header.architecture}.embedding_length")
 
 
 def _outline(header: Header) -> tuple[object, ...]:
     embedding = header.tensors.get("token_embd.weight")
-    architecture = str(header.metadata.get("general.architecture"))
-    width = header.metadata.get(f"{architecture}.embedding_length_out") or model_width(header)
-    return architecture.removesuffix(ASSISTANT_SUFFIX), width, embedding and embedding.shape[0]
+    width = header.metadata.get(f"{header.architecture}.embedding_length_out") or model_width(header)
+    return header.architecture.removesuffix(ASSISTANT_SUFFIX), width, embedding and embedding.shape[0]

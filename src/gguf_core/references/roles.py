@@ -27,7 +27,7 @@ _REMEDIES = {
 
 
 def role_of(header: Header) -> Role:
-    kind, architecture = header.metadata.get("general.type"), header.metadata.get("general.architecture")
+    kind, architecture = header.metadata.get("general.type"), header.architecture
     if kind == "mmproj" or architecture == "clip":
         return Role.PROJECTOR
     if kind == "adapter":
@@ -39,7 +39,7 @@ def role_of(header: Header) -> Role:
     if not header.tensors:
         return Role.VOCABULARY
     has_trunk = any(name.startswith("blk.0.") for name in header.tensors)
-    if str(architecture).endswith(ASSISTANT_SUFFIX) or (mtp_file(header) and not has_trunk):
+    if architecture.endswith(ASSISTANT_SUFFIX) or (mtp_file(header) and not has_trunk):
         return Role.SIDECAR
     return Role.MODEL
 

@@ -33,7 +33,7 @@ class Vocabulary:
 
     @property
     def architecture(self) -> str:
-        return str(self._header.metadata.get("general.architecture"))
+        return self._header.architecture
 
     @property
     def template(self) -> str:

@@ -3,8 +3,7 @@
 from collections.abc import Iterator
 from typing import ClassVar
 
-from gguf_core.extensions import Config, Entry, Tensor, minus_one
-from gguf_vision.parts import within
+from gguf_core.extensions import Config, Entry, Tensor, minus_one, within
 from gguf_vision.tower import Composite
 from gguf_vision.towers.siglip import SiglipTower
 

@@ -3,8 +3,7 @@
 from collections.abc import Iterator
 from typing import ClassVar
 
-from gguf_core.extensions import Config, Entry, Tensor, linear
-from gguf_vision.parts import layer_norm, within
+from gguf_core.extensions import Config, Entry, Tensor, layer_norm, linear, within
 from gguf_vision.tower import CHANNELS, Composite
 from gguf_vision.towers.siglip import SiglipTower
 
@@ -52,15 +51,14 @@ class Llama4(SiglipTower):
             yield from within(f"blk.{index}.", f"model.layers.{index}.", self._block())
 
     def _block(self) -> Iterator[Entry]:
-        width, (up, down) = self.width, self.feed_forward_names
+        width = self.width
         yield from layer_norm("ln1", "input_layernorm", width)
         # Since it knows Gemma 4, the converter gives the second norm that tower's name for it.
         second = "ln2" if self.projector.has_tensor("v.blk.0.ln2.weight") else "attn_post_norm"
         yield from layer_norm(second, "post_attention_layernorm", width)
         for part in ("q", "k", "v", "out"):
             yield from linear(f"attn_{part}", f"self_attn.{part[0]}_proj", (width, width), bias=True)
-        yield from linear(up, "mlp.fc1", (self.feed_forward_width, width), bias=True)
-        yield from linear(down, "mlp.fc2", (width, self.feed_forward_width), bias=True)
+        yield from self.mlp("fc1", "fc2")
 
     def processor(self) -> Config:
         size = {"height": self.image_size, "width": self.image_size}

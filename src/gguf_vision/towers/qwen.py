@@ -5,8 +5,7 @@ import json
 from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar
 
-from gguf_core.extensions import Config, Entry, Tensor, linear
-from gguf_vision.parts import stacked, within
+from gguf_core.extensions import Config, Entry, Tensor, joined, linear, within
 from gguf_vision.tower import CHANNELS, Tower
 
 FRAMES = 2
@@ -90,4 +89,4 @@ class QwenTower(Tower):
 
 def _join_frames(*frames: Any) -> Any:
     """The file has a convolution for each frame of a patch, where the checkpoint has an axis of time."""
-    return stacked(*frames).movedim(0, 2).contiguous()
+    return joined(*(frame.unsqueeze(2) for frame in frames), axis=2)

@@ -26,7 +26,5 @@ class Qwen25VL(Qwen2VL):
         }
 
     def feed_forward(self) -> Iterator[Entry]:
-        up, down = self.feed_forward_names
-        for gguf, checkpoint in {"ffn_gate": "mlp.gate_proj", up: "mlp.up_proj"}.items():
-            yield from linear(gguf, checkpoint, (self.feed_forward_width, self.width), bias=True)
-        yield from linear(down, "mlp.down_proj", (self.width, self.feed_forward_width), bias=True)
+        yield from linear("ffn_gate", "mlp.gate_proj", (self.feed_forward_width, self.width), bias=True)
+        yield from self.mlp("up_proj", "down_proj")

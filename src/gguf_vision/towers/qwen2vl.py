@@ -1,10 +1,9 @@
 """Qwen2-VL."""
 
 from collections.abc import Iterator
-from typing import Any, ClassVar
+from typing import ClassVar
 
-from gguf_core.extensions import CONVERT_AGAIN, Config, Entry, Tensor, linear, refusal
-from gguf_vision.parts import layer_norm, stacked
+from gguf_core.extensions import CONVERT_AGAIN, Config, Entry, Tensor, joined, layer_norm, linear, refusal
 from gguf_vision.tower import Composite
 from gguf_vision.towers.qwen import MOST_TOKENS, QwenTower
 
@@ -37,14 +36,12 @@ class Qwen2VL(QwenTower):
             yield from layer_norm(f"ln{number}", f"norm{number}", width, self.norms_have_bias)
         for kind, shape in {"weight": (width, width), "bias": (width,)}.items():
             others = (f"attn_k.{kind}", f"attn_v.{kind}")
-            yield Tensor(f"attn_q.{kind}", f"attn.qkv.{kind}", shape, values=_join_rows, companions=others)
+            yield Tensor(f"attn_q.{kind}", f"attn.qkv.{kind}", shape, values=joined, companions=others)
         yield from linear("attn_out", "attn.proj", (width, width), bias=True)
         yield from self.feed_forward()
 
     def feed_forward(self) -> Iterator[Entry]:
-        up, down = self.feed_forward_names
-        yield from linear(up, "mlp.fc1", (self.feed_forward_width, self.width), bias=True)
-        yield from linear(down, "mlp.fc2", (self.width, self.feed_forward_width), bias=True)
+        return self.mlp("fc1", "fc2")
 
     def lifted(self, tokens: int) -> Config:
         return super().lifted(tokens) | {"max_video_tokens": tokens}
@@ -58,8 +55,3 @@ class Qwen2VL(QwenTower):
             "image_processor": {"image_processor_type": "Qwen2VLImageProcessor", **pixels},
             "video_processor": {"video_processor_type": "Qwen2VLVideoProcessor", **pixels, **whole},
         }
-
-
-def _join_rows(*parts: Any) -> Any:
-    """The file has queries, keys and values apart."""
-    return stacked(*parts).flatten(0, 1)

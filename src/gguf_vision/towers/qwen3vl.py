@@ -1,10 +1,9 @@
 """Qwen3-VL, whose tower also feeds the first text layers (deepstack), and Qwen3.5, whose tower does not."""
 
 from collections.abc import Iterator
-from typing import Any, ClassVar
+from typing import ClassVar
 
-from gguf_core.extensions import Config, Entry, Tensor, linear
-from gguf_vision.parts import layer_norm, within
+from gguf_core.extensions import Config, Entry, Tensor, layer_norm, linear, within
 from gguf_vision.tower import Composite
 from gguf_vision.towers.qwen import FRAMES, MOST_TOKENS, QwenTower
 
@@ -28,10 +27,7 @@ class Qwen3VL(QwenTower):
 
     @property
     def deepstack(self) -> list[int]:
-        def is_valid(flags: Any) -> bool:
-            return isinstance(flags, list) and len(flags) == self.depth and all(flag in (0, 1) for flag in flags)
-
-        flags = self.projector.get("is_deepstack_layers", [0] * self.depth, is_valid, f"a list of {self.depth} flags")
+        flags = self.projector.flags("is_deepstack_layers", [False] * self.depth)
         return [index for index, flag in enumerate(flags) if flag]
 
     @property
@@ -62,13 +58,12 @@ class Qwen3VL(QwenTower):
             yield from within(f"v.deepstack.{block}.", f"deepstack_merger_list.{place}.", entries)
 
     def block(self) -> Iterator[Entry]:
-        width, (up, down) = self.width, self.feed_forward_names
+        width = self.width
         for number in (1, 2):
             yield from layer_norm(f"ln{number}", f"norm{number}", width)
         yield from linear("attn_qkv", "attn.qkv", (3 * width, width), bias=True)
         yield from linear("attn_out", "attn.proj", (width, width), bias=True)
-        yield from linear(up, "mlp.linear_fc1", (self.feed_forward_width, width), bias=True)
-        yield from linear(down, "mlp.linear_fc2", (width, self.feed_forward_width), bias=True)
+        yield from self.mlp(*_LINEARS)
 
     def processor(self) -> Config:
         # For a video, `size` bounds the pixels of all frames together.

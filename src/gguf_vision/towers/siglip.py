@@ -3,8 +3,7 @@
 from collections.abc import Iterator
 from typing import ClassVar
 
-from gguf_core.extensions import Config, Entry, Tensor, linear
-from gguf_vision.parts import layer_norm, within
+from gguf_core.extensions import Config, Entry, Tensor, layer_norm, linear, within
 from gguf_vision.tower import CHANNELS, Tower
 
 
@@ -49,10 +48,9 @@ class SiglipTower(Tower):
         yield from layer_norm("v.post_ln", "post_layernorm", width)
 
     def _block(self) -> Iterator[Entry]:
-        width, (up, down) = self.width, self.feed_forward_names
+        width = self.width
         for number in (1, 2):
             yield from layer_norm(f"ln{number}", f"layer_norm{number}", width)
         for part in ("q", "k", "v", "out"):
             yield from linear(f"attn_{part}", f"self_attn.{part}_proj", (width, width), bias=True)
-        yield from linear(up, "mlp.fc1", (self.feed_forward_width, width), bias=True)
-        yield from linear(down, "mlp.fc2", (width, self.feed_forward_width), bias=True)
+        yield from self.mlp("fc1", "fc2")

@@ -3,8 +3,7 @@
 from collections.abc import Iterator
 from typing import ClassVar
 
-from gguf_core.extensions import Config, Entry, Tensor
-from gguf_vision.parts import within
+from gguf_core.extensions import Config, Entry, Tensor, within
 from gguf_vision.tower import Composite
 from gguf_vision.towers.siglip import SiglipTower
 

@@ -29,6 +29,16 @@ def adapted(llm, number, path):
     return {"sequences": score(SimpleNamespace(generate=generate, llm_engine=llm.llm_engine))}
 
 
+def beside(llm, number, path):
+    """Without an adapter, in batches that also hold a request with one."""
+
+    def generate(prompts, settings, **options):
+        adapters = [*[None] * len(prompts), LoRARequest(f"adapter{number}", number, path)]
+        return llm.generate([*prompts, prompts[-1]], settings, lora_request=adapters, **options)[:-1]
+
+    return {"sequences": score(SimpleNamespace(generate=generate, llm_engine=llm.llm_engine))}
+
+
 def woken(llm, level):
     before = llm.collective_rpc(_checksums)
     llm.sleep(level)
