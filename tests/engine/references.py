@@ -18,21 +18,23 @@ def twin_checkpoint(path, folder):
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(plan.config))
     tensors = {name: values.clone() for weight in plan.weights.values() for name, values in checkpoint_tensors(weight)}
-    if plan.config.get("enable_moe_block"):
-        _stack_experts(tensors, plan.config)
+    if plan.config.get("enable_moe_block"):  # transformers reads Gemma 4's experts in no other form
+        tensors = with_stacked_experts(tensors)
     save_file({name: values.contiguous() for name, values in tensors.items()}, folder / "model.safetensors")
     return folder
 
 
-def _stack_experts(tensors, config):
-    """transformers reads Gemma 4's experts only as two stacked tensors a layer."""
-    for layer in range(config["num_hidden_layers"]):
-        module = f"model.layers.{layer}.experts"
+def with_stacked_experts(tensors):
+    """transformers holds a layer's experts in two tensors."""
+    tensors = dict(tensors)
+    for module in [name.rsplit(".", 3)[0] for name in tensors if name.endswith(".experts.0.up_proj.weight")]:
+        count = sum(name.startswith(f"{module}.") for name in tensors) // 3
         gate, up, down = (
-            torch.stack([tensors.pop(f"{module}.{index}.{part}_proj.weight") for index in range(config["num_experts"])])
+            torch.stack([tensors.pop(f"{module}.{index}.{part}_proj.weight") for index in range(count)])
             for part in ("gate", "up", "down")
         )
         tensors |= {f"{module}.gate_up_proj": torch.cat([gate, up], dim=1), f"{module}.down_proj": down}
+    return tensors
 
 
 @torch.no_grad()

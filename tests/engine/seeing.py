@@ -2,7 +2,6 @@
 
 import base64
 import io
-import itertools
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +16,7 @@ from gguf_core.files import open_model
 from gguf_core.plan import plan_model
 from gguf_core.snapshot import build_snapshot
 from gguf_vision.extension import Vision
+from tests.engine.references import with_stacked_experts
 from tests.support import dense_twin
 from tests.support.seeing import question
 
@@ -74,13 +74,14 @@ class Reference:
         folder = build_snapshot(model, cache, additions={"vision": addition})
         weights = [*plan_model(model).weights.values(), *Vision().weights(model, addition.files).values()]
         tensors = {_plain(name): values for weight in weights for name, values in checkpoint_tensors(weight)}
+        tensors = with_stacked_experts(tensors)
         tensors.setdefault("lm_head.weight", tensors["embed_tokens.weight"])
 
         def load(dtype):
             config = AutoConfig.from_pretrained(folder)
             del config.quantization_config
             twin = AutoModelForImageTextToText.from_config(config, dtype=dtype, attn_implementation="eager")
-            twin.load_state_dict({name: _stacked(tensors, _plain(name)) for name in twin.state_dict()})
+            twin.load_state_dict({name: tensors[_plain(name)] for name in twin.state_dict()})
             return twin
 
         return cls(folder, load, causal)
@@ -114,13 +115,3 @@ class Reference:
 
 def _plain(name):
     return canonical(name).replace("tower.vision_model.", "tower.")
-
-
-def _stacked(tensors, name):
-    """transformers holds a layer's experts in two tensors."""
-    module, _, projection = name.rpartition(".")
-    if name in tensors:
-        return tensors[name]
-    parts = projection.split("_")[:-1]
-    experts = itertools.takewhile(lambda index: f"{module}.{index}.up_proj.weight" in tensors, itertools.count())
-    return torch.stack([torch.cat([tensors[f"{module}.{i}.{part}_proj.weight"] for part in parts]) for i in experts])

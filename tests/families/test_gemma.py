@@ -1,17 +1,15 @@
 """What Gemma's files leave out or spell in their own way. test_tables.py holds them to their checkpoints."""
 
-import dataclasses
-
 import pytest
 from transformers import AutoConfig
 
 from gguf_core.errors import GGUFError
-from gguf_core.families import find_family
+from gguf_core.families import config_of, find_family
 from gguf_core.files import open_model
 from gguf_core.header import read_header
-from gguf_core.hyperparameters import Hyperparameters
 from gguf_core.plan import plan_model
 from gguf_core.tokenizer import chat_templates
+from tests.families.configs import config_with
 from tests.support import Contents, Tensor, model_file, vocab_file
 
 SLIDING, FULL = "sliding_attention", "full_attention"
@@ -26,16 +24,8 @@ PUBLISHED_KEYS = {
 }
 
 
-def config_with(name, changes):
-    """The config of the tiny file with other metadata, as transformers reads it. None takes a key out."""
-    model = open_model(model_file(name))
-    prefix = model.metadata["general.architecture"]
-    metadata = {**model.metadata, **{f"{prefix}.{key}": value for key, value in changes.items()}}
-    return config_of(dataclasses.replace(model, metadata={k: v for k, v in metadata.items() if v is not None}))
-
-
-def config_of(header):
-    return AutoConfig.for_model(**find_family(header).config(Hyperparameters(header)))
+def loaded_with(name, changes):
+    return AutoConfig.for_model(**config_with(name, changes))
 
 
 @pytest.mark.parametrize(
@@ -49,7 +39,7 @@ def config_of(header):
     ],
 )
 def test_published_sizes_get_their_attention_scale_and_window_pattern(name, sizes, query_scalar, global_layers):
-    config = config_with(name, dict(zip(PUBLISHED_KEYS.values(), sizes, strict=True)))
+    config = loaded_with(name, dict(zip(PUBLISHED_KEYS.values(), sizes, strict=True)))
     assert tuple(getattr(config, key) for key in PUBLISHED_KEYS) == sizes
     assert config.query_pre_attn_scalar == query_scalar
     assert [index for index, kind in enumerate(config.layer_types) if kind == FULL] == list(global_layers)
@@ -63,7 +53,7 @@ def test_the_real_metadata_of_gemma4_26b_gives_its_published_config(tmp_path):
         "token_embd.weight": Tensor.of([[0.0]] * 262144),
         "rope_freqs.weight": Tensor.of([1.0] * 64 + [1e30] * 192),
     }
-    ours = config_of(read_header(contents.write(tmp_path / "26b.gguf")))
+    ours = AutoConfig.for_model(**config_of(read_header(contents.write(tmp_path / "26b.gguf"))))
     published = AutoConfig.for_model(
         "gemma4_text",
         architectures=["Gemma4ForCausalLM"],
@@ -91,7 +81,7 @@ def test_the_real_metadata_of_gemma4_26b_gives_its_published_config(tmp_path):
 
 def test_the_first_gemma2_files_lack_the_caps_and_the_window():
     keys = ("attn_logit_softcapping", "final_logit_softcapping", "attention.sliding_window")
-    config = config_with("gemma2", dict.fromkeys(keys))
+    config = loaded_with("gemma2", dict.fromkeys(keys))
     assert (config.attn_logit_softcapping, config.final_logit_softcapping, config.sliding_window) == (50, 30, 4096)
 
 
@@ -104,11 +94,11 @@ def test_the_first_gemma2_files_lack_the_caps_and_the_window():
     ],
 )
 def test_other_window_patterns(changes, layer_types):
-    assert config_with("gemma3", changes).layer_types == layer_types
+    assert loaded_with("gemma3", changes).layer_types == layer_types
 
 
 def test_the_first_gemma3_files_lack_the_base_of_sliding_layers():
-    rope = config_with("gemma3", {"rope.freq_base_swa": None}).rope_parameters
+    rope = loaded_with("gemma3", {"rope.freq_base_swa": None}).rope_parameters
     assert rope[SLIDING] == {"rope_type": "default", "rope_theta": 10000}
 
 
@@ -129,7 +119,7 @@ def test_the_first_gemma3_files_lack_the_base_of_sliding_layers():
 )
 def test_gemma4_metadata_that_vllm_would_misread_is_refused(key, value):
     with pytest.raises(GGUFError, match=f"gemma4.{key} "):
-        config_with("gemma4", {key: value})
+        loaded_with("gemma4", {key: value})
 
 
 @pytest.mark.parametrize("divisors", [None, [1e30] * 96 + [1.0] * 32, [1.0] * 32 + [8.0] * 96, [1.0] * 64])

@@ -6,20 +6,16 @@ from safetensors.torch import load_file
 from transformers import AutoConfig
 
 from gguf_core.engine.reading import checkpoint_tensors
-from gguf_core.extensions import GGUFError, Request
+from gguf_core.extensions import GGUFError
 from gguf_core.files import open_model
 from gguf_core.plan import plan_model
 from gguf_core.references import HubOptions, find_model
 from gguf_core.snapshot import build_snapshot
-from gguf_mtp.extension import MTP
 from tests.support import Contents, checkpoint, model_file
+from tests.support.drafting import choose
 from tests.support.folders import fill
 
 NAME = "_gemma4_assistant"
-
-
-def choose(model, named=None, method="mtp"):
-    return MTP().choose(open_model(model), Request(True, method, named and open_model(named))).path
 
 
 def test_the_file_gives_back_its_checkpoint(tmp_path):

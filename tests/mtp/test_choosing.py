@@ -11,11 +11,7 @@ from gguf_core.extensions import GGUFError, Request
 from gguf_core.files import open_model
 from gguf_mtp.extension import FLAG, MTP
 from tests.support import Contents, Tensor, checkpoint, model_file
-from tests.support.drafting import reciting_model, split_off_mtp
-
-
-def choose(path, named=None, method="mtp"):
-    return MTP().choose(open_model(path), Request(True, method, named and open_model(named))).path
+from tests.support.drafting import choose, reciting_model, split_off_mtp
 
 
 def draft_tensors(path):

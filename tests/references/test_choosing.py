@@ -14,11 +14,6 @@ from tests.support.folders import fill, split_parts
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n"
 
 
-@pytest.fixture
-def small():
-    return model_file("qwen3", "Q4_K_M")
-
-
 def chosen(top, tag=""):
     assert is_gguf_reference(f"{top}{tag}")
     return find_model(f"{top}{tag}").model.path.relative_to(top).as_posix()

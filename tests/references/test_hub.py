@@ -15,11 +15,6 @@ from tests.support.folders import split_parts
 
 
 @pytest.fixture
-def small():
-    return model_file("qwen3", "Q4_K_M")
-
-
-@pytest.fixture
 def other():
     return model_file("qwen2", "Q4_K_M")
 

@@ -2,6 +2,9 @@
 
 import shutil
 
+from gguf_core.extensions import Request
+from gguf_core.files import open_model
+from gguf_mtp.extension import MTP
 from tests.support.contents import Contents
 from tests.support.models import model_file
 from tools import llama_cpp
@@ -32,3 +35,8 @@ def split_off_mtp(path):
         if name.startswith("blk."):
             del (trunk if name.startswith(f"blk.{layers}.") else sidecar).tensors[name]
     return trunk, sidecar
+
+
+def choose(path, named=None, method="mtp"):
+    """The path of the file that drafts for this model."""
+    return MTP().choose(open_model(path), Request(True, method, named and open_model(named))).path

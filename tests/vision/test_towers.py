@@ -20,6 +20,7 @@ from gguf_vision.extension import Vision
 from gguf_vision.towers import TOWERS
 from tests.support import Contents, Tensor, dense_twin
 from tests.support.seeing import SEERS, TEXT_HALVES, picture
+from tests.support.tiny._small import one_by_one
 
 SLOW = ("qwen35moe", "gemma4large")  # converting takes the time, and the others have their projectors' types
 NAMES = [pytest.param(name, marks=pytest.mark.slow) if name in SLOW else name for name in SEERS]
@@ -42,19 +43,6 @@ def snapshot(name, cache, text=None, projector=None, overrides=None):
     return build_snapshot(open_model(text or SEERS[name].text()), cache, overrides, additions={"vision": addition})
 
 
-def one_by_one(stored):
-    """Qwen3-VL's checkpoints stack their experts, transposed, with gate and up in one tensor."""
-    for key, values in stored.items():
-        module, _, projection = key.rpartition(".")
-        if not module.endswith(".experts"):
-            yield key, values
-            continue
-        parts = projection.split("_")[:-1]
-        for expert, matrix in enumerate(values):
-            for part, rows in zip(parts, matrix.T.chunk(len(parts)), strict=True):
-                yield f"{module}.{expert}.{part}_proj.weight", rows
-
-
 def test_every_tower_has_a_quick_tiny_model():
     assert {projector_type(open_model(SEERS[name].projector())) for name in SEERS.keys() - SLOW} == TOWERS.keys()
     assert tuple(open_model(SEERS[name].text()).metadata["general.architecture"] for name in TEXT_HALVES) == TEXT_HALVES
@@ -63,8 +51,9 @@ def test_every_tower_has_a_quick_tiny_model():
 @pytest.mark.parametrize("name", NAMES)
 def test_the_two_files_give_back_every_tensor(name):
     stored = load_file(SEERS[name].checkpoint() / "model.safetensors")
-    stored = stored.items() if name == "llama4" else one_by_one(stored)  # vLLM takes Llama 4's experts only stacked
-    expected = {canonical(key): values.float() for key, values in stored if not re.search(r"^mtp\.|audio", key)}
+    if name != "llama4":  # vLLM takes its experts only stacked. Qwen3-VL's are stored transposed
+        stored = dict(one_by_one({key: t.mT if ".experts." in key and t.ndim == 3 else t for key, t in stored.items()}))
+    expected = {canonical(key): values.float() for key, values in stored.items() if not re.search(r"^mtp\.|audio", key)}
     ours = values_of(plan_model(open_model(SEERS[name].text())).weights) | tower_tensors(name, SEERS[name].projector())
     torch.testing.assert_close(ours, expected, rtol=0, atol=3e-7)
 
@@ -178,6 +167,5 @@ def test_any_one_key_or_tensor_amiss_gives_our_error_or_no_change(name):
         for value in (0, 7, 2**40):
             outcome(dict(projector.metadata) | {key: value})
     for absent in (key for key in projector.tensors if not key.startswith(("a.", "mm.a."))):
-        assert outcome(tensors={key: value for key, value in projector.tensors.items() if key != absent}) is None, (
-            absent
-        )
+        others = {key: value for key, value in projector.tensors.items() if key != absent}
+        assert outcome(tensors=others) is None, absent

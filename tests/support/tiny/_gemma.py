@@ -1,15 +1,12 @@
 """What the Gemma builders share: a SentencePiece vocabulary trained with Gemma's settings."""
 
-import io
 import json
 
-import sentencepiece
 from transformers import AddedToken, GemmaTokenizer
-from transformers.tokenization_utils_base import generate_merges
 
 from tests.support.building import SHAPE, save_random
+from tests.support.tiny._pieces import trained_pieces
 from tests.support.vocabularies import copy_template, write_json
-from tools import llama_cpp
 
 # The window is shorter than the tests' prompts.
 GEMMA_SHAPE = SHAPE | {"head_dim": 128, "sliding_window": 32}
@@ -21,34 +18,20 @@ _PLAIN = ("\n", "\n\n", "\n\n\n", "▁▁", "▁▁▁", "▁▁▁▁", "<b>", 
 
 def gemma_tokenizer(folder, markers, template, size=SHAPE["vocab_size"], plain_tokens_are_added=True):
     """Returns the ids by token."""
-    texts = (llama_cpp.source() / name for name in ("LICENSE", "CONTRIBUTING.md", "docs/build.md"))
-    model = io.BytesIO()
-    sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=(line for path in texts for line in path.read_text().splitlines() if line),
-        model_writer=model,
-        model_type="bpe",
-        vocab_size=size,
+    model, ids, merges = trained_pieces(
+        size,
         user_defined_symbols=["<mask>", *markers, *_PLAIN],
         **{f"{piece[1:-1]}_id": index for index, piece in enumerate(_CONTROL)},
         **{f"{piece[1:-1]}_piece": piece for piece in _CONTROL},
-        byte_fallback=True,
-        split_digits=True,
         add_dummy_prefix=False,
-        remove_extra_whitespaces=False,
-        normalization_rule_name="identity",
-        num_threads=1,
-        minloglevel=2,
     )
-    pieces = sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
-    ids = {pieces.id_to_piece(index): index for index in range(size)}
-    merges = generate_merges(ids, {piece: pieces.get_score(index) for piece, index in ids.items()})
     tokenizer = GemmaTokenizer(vocab=ids, merges=merges, add_bos_token=True)
     tokenizer.add_tokens([AddedToken(marker, special=True, normalized=False) for marker in markers])
     if plain_tokens_are_added:
         tokenizer.add_tokens([AddedToken(token, special=False, normalized=False) for token in _PLAIN])
     tokenizer.save_pretrained(folder)
     if plain_tokens_are_added:  # as published before Gemma 4, and where the converter looks
-        (folder / "tokenizer.model").write_bytes(model.getvalue())
+        (folder / "tokenizer.model").write_bytes(model)
         added = {index: token.__getstate__() for index, token in tokenizer.added_tokens_decoder.items()}
         config = folder / "tokenizer_config.json"
         write_json(config, json.loads(config.read_text()) | {"added_tokens_decoder": added})

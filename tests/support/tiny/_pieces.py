@@ -1,4 +1,4 @@
-"""A SentencePiece vocabulary trained with Llama 2's settings, for the families that inherit its tokenizer."""
+"""Small SentencePiece vocabularies, and Llama 2's tokenizer for the families that inherit it."""
 
 import io
 
@@ -10,8 +10,8 @@ from tests.support.vocabularies import write_json
 from tools import llama_cpp
 
 
-def sentence_pieces(folder, control=(), added=(), *, spaces_after_markers, size=1000, **named):
-    """`control` are part of the trained vocabulary, and `added` are `AddedToken`s that follow it. Returns all ids."""
+def trained_pieces(size, **settings):
+    """The bytes of a tokenizer.model, its ids by piece, and its merges."""
     texts = (llama_cpp.source() / name for name in ("LICENSE", "CONTRIBUTING.md", "docs/build.md"))
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
@@ -19,19 +19,23 @@ def sentence_pieces(folder, control=(), added=(), *, spaces_after_markers, size=
         model_writer=model,
         model_type="bpe",
         vocab_size=size,
-        control_symbols=list(control),
         byte_fallback=True,
         split_digits=True,
-        allow_whitespace_only_pieces=True,
         remove_extra_whitespaces=False,
         normalization_rule_name="identity",
         num_threads=1,
         minloglevel=2,
+        **settings,
     )
-    (folder / "tokenizer.model").write_bytes(model.getvalue())
     pieces = sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
     ids = {pieces.id_to_piece(index): index for index in range(size)}
-    merges = generate_merges(ids, {piece: pieces.get_score(index) for piece, index in ids.items()})
+    return model.getvalue(), ids, generate_merges(ids, {piece: pieces.get_score(index) for piece, index in ids.items()})
+
+
+def sentence_pieces(folder, control=(), added=(), *, spaces_after_markers, size=1000, **named):
+    """`control` are part of the trained vocabulary, and `added` are `AddedToken`s that follow it. Returns all ids."""
+    model, ids, merges = trained_pieces(size, control_symbols=list(control), allow_whitespace_only_pieces=True)
+    (folder / "tokenizer.model").write_bytes(model)
     tokenizer = Tokenizer(models.BPE(ids, merges, unk_token="<unk>", fuse_unk=True, byte_fallback=True))
     if spaces_after_markers:
         tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
