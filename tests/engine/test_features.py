@@ -174,3 +174,9 @@ def test_float_experts_with_biases_are_not_taken_for_quantized(configure):
 def test_a_quantized_head_is_recognised_whatever_the_checkpoint_calls_it(configure):
     with pytest.raises(GGUFError, match="head_dtype in --hf-overrides does not fit"):
         configure(model_file("gpt2", "Q4_K_M"), hf_overrides={"head_dtype": "float32"})
+
+
+@gpu
+def test_float32_is_refused_for_quantized_experts_on_a_gpu(configure):
+    with pytest.raises(GGUFError, match="quantized experts do not run in float32"):
+        configure(model_file("qwen3moe", "Q4_K_M"), dtype="float32")

@@ -4,8 +4,6 @@ from tests.support.contents import Contents, Tensor, ggml_dequantize
 from tests.support.models import FAMILIES, checkpoint, dense_twin, mixed_file, model_file
 from tests.support.outside import triton_folder, vocab_file
 from tools.demo_model import smollm2, smollm2_checkpoint, smolvlm
-from tools.llama_cpp import libggml_base
-from tools.llama_cpp import source as llama_cpp_source
 
 __all__ = [
     "FAMILIES",
@@ -14,8 +12,6 @@ __all__ = [
     "checkpoint",
     "dense_twin",
     "ggml_dequantize",
-    "libggml_base",
-    "llama_cpp_source",
     "mixed_file",
     "model_file",
     "smollm2",

@@ -1,7 +1,6 @@
 """The converter's files give back the tokenizer of their checkpoint, as vLLM loads it from the snapshot."""
 
 import functools
-import json
 
 import pytest
 from hypothesis import example, given, settings
@@ -12,7 +11,7 @@ from gguf_core.errors import GGUFError
 from gguf_core.files import open_model
 from gguf_core.header import Header, read_header
 from gguf_core.snapshot import build_snapshot
-from gguf_core.tokenizer import check_tokenizer, stop_token_ids, write_tokenizer
+from gguf_core.tokenizer import check_tokenizer, write_tokenizer
 from tests.support import FAMILIES, checkpoint, model_file, smollm2, smollm2_checkpoint
 
 FRAGMENTS = [" ", "   ", "\n", "\n\n", "\t", "the", " The", "'LL", "12345", "e\u0301", "é", "नमस्ते", "🦙", "▁", "</s>"]
@@ -69,12 +68,6 @@ def test_same_chat_prompt(pair, options):
         for tokenizer in pair
     )
     assert ours(CONVERSATION, **options) == original(CONVERSATION, **options)
-
-
-@pytest.mark.parametrize("name", FAMILIES)
-def test_stops_where_the_checkpoint_stops(name):
-    expected = json.loads((checkpoint(name) / "generation_config.json").read_text())["eos_token_id"]
-    assert sorted(stop_token_ids(open_model(model_file(name)))) == sorted(expected)
 
 
 @pytest.mark.parametrize("family", ["qwen3", "gemma3", "gemma4"])

@@ -7,6 +7,7 @@ from typing import Any
 from vllm.config import PoolerConfig
 from vllm.engine.arg_utils import EngineArgs
 from vllm.logger import init_logger
+from vllm.platforms import current_platform
 
 from gguf_core.adapters import dense_targets
 from gguf_core.decoder import EMBEDDING, HEAD
@@ -78,6 +79,8 @@ def _expert_conflicts(args: EngineArgs, plan: Plan) -> Iterator[tuple[str, str]]
             yield f"--{flag.replace('_', '-')} does not work with quantized experts", _LEAVE_OUT
     if args.all2all_backend not in ("auto", "naive", "pplx", _GATHERING):  # vLLM maps the second and third to the last
         yield f"--all2all-backend {args.all2all_backend} does not work with quantized experts", f"Use {_GATHERING}"
+    if args.dtype in ("float", "float32") and current_platform.is_cuda_alike():
+        yield "on a GPU, quantized experts do not run in float32", "Use --dtype bfloat16 or float16"
     if any(target.rpartition(".")[2] == "experts" for target in args.lora_target_modules or ()):
         yield "LoRA cannot adapt quantized experts", "Take `experts` out of --lora-target-modules"
     experts = min(weight.entry.shape[0] for weight in plan.experts)
