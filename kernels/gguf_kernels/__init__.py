@@ -3,7 +3,7 @@
 from gguf_kernels.experts import Experts, routed_experts
 from gguf_kernels.formats import FORMATS
 from gguf_kernels.layout import Interleave, Layout, Segment
-from gguf_kernels.linear import matmul
+from gguf_kernels.linear import feed_forward, matmul
 from gguf_kernels.unpacking import dequantize, embedding
 from gguf_kernels.warming import warm_up
 from gguf_kernels.weight import PackedWeight, allocate, pack
@@ -18,6 +18,7 @@ __all__ = [
     "allocate",
     "dequantize",
     "embedding",
+    "feed_forward",
     "matmul",
     "pack",
     "routed_experts",

@@ -80,24 +80,37 @@ def _plane_count(entry: "Format") -> int:
 
 @triton.jit
 def _load_field(
-    start: tl.tensor, row: tl.tensor, group: tl.tensor, width: tl.tensor, BITS: tl.constexpr, HALVES: tl.constexpr
+    start: tl.tensor,
+    row: tl.tensor,
+    group: tl.tensor,
+    width: tl.tensor,
+    BITS: tl.constexpr,
+    HALVES: tl.constexpr,
+    SPAN: tl.constexpr,
 ) -> Words:
     """The words that hold a field, from a plane of `width` groups."""
     COUNT: tl.constexpr = (BITS + 31) // 32
-    start += (row % 8 * BITS // 32 // COUNT * width + group) * COUNT
+    start += ((row & 64 - SPAN + 7) * BITS // 32 // COUNT * width + group) * COUNT
     for bit in tl.static_range(5, 2, -1):  # a thread's rows differ in these bits: added last, they become immediates
-        start += (row >> bit & 1) * (width * (BITS << bit >> 5))
+        if 1 << bit < SPAN:
+            start += (row >> bit & 1) * (width * (BITS << bit >> 5))
     return stream_words(start, COUNT, HALVES)
 
 
 @triton.jit
 def load_step(
-    tile: tl.tensor, row: tl.tensor, group: tl.tensor, step: tl.tensor, columns: Words, READER: tl.constexpr
+    tile: tl.tensor,
+    row: tl.tensor,
+    group: tl.tensor,
+    step: tl.tensor,
+    columns: Words,
+    READER: tl.constexpr,
+    SPAN: tl.constexpr = 64,
 ) -> Words:
     """Each plane's words, then the block field's, for each `row` of a tile (modulo 64) and `group` of a step.
 
     `columns` is the slab's groups, block shift and block phase. Groups past the last repeat it, so the caller need
-    only zero their activations.
+    only zero their activations. A thread's rows lie within `SPAN` neighbours.
     """
     FORMAT: tl.constexpr = READER.format
     HALVES: tl.constexpr = READER.halves
@@ -109,12 +122,12 @@ def load_step(
     words: Words = ()
     for plane in tl.static_range(_plane_count(FORMAT)):
         plane_start = start + width * words_before(FORMAT, plane)
-        words += _load_field(plane_start, row, group, width, _plane_bits(FORMAT, plane), HALVES)
+        words += _load_field(plane_start, row, group, width, _plane_bits(FORMAT, plane), HALVES, SPAN)
     if FORMAT.block_bits > 0:
         first = 4 * step + block_phase
         block = (first + group if READER.block_per_group else first) >> block_shift
         fields = tile + (groups * words_before(FORMAT) + block * (2 * FORMAT.block_bits))
-        words += _load_field(fields, row, 0, 1, FORMAT.block_bits, HALVES)
+        words += _load_field(fields, row, 0, 1, FORMAT.block_bits, HALVES, SPAN)
     return words
 
 

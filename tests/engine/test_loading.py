@@ -11,7 +11,7 @@ from vllm.model_executor.layers.fused_moe import FusedMoEFactory
 
 from gguf_core import decoder
 from gguf_core.engine.experts import GGUFExpertsMethod
-from gguf_core.engine.gating import GatedLinearMethod
+from gguf_core.engine.fusing import DeferredMethod, FeedForwardMethod
 from gguf_core.engine.linear import GGUFEmbeddingMethod, GGUFLinearMethod
 from gguf_core.engine.names import canonical
 from gguf_core.engine.packed import PackedMethod
@@ -36,10 +36,10 @@ def assert_layers_match_the_twins(load, path):
     torch.manual_seed(0)
     for name, layer in packed_layers(model).items():
         method, dense = layer.quant_method, twin.get_submodule(name)
-        if isinstance(method, GatedLinearMethod):
-            x, act_fn = torch.randn(3, 2 * layer.input_size), twin.get_submodule(name.replace("down_proj", "act_fn"))
-            torch.testing.assert_close(layer(x), dense(act_fn(x)), rtol=0, atol=1e-4, msg=name)
-        elif isinstance(method, GGUFLinearMethod):
+        if isinstance(method, FeedForwardMethod):
+            x, block = torch.randn(3, layer.output_size), name.removesuffix(".down_proj")
+            torch.testing.assert_close(model.get_submodule(block)(x), twin.get_submodule(block)(x), rtol=0, atol=1e-4)
+        elif isinstance(method, GGUFLinearMethod) and not isinstance(method, DeferredMethod):
             x = torch.randn(3, layer.input_size)
             torch.testing.assert_close(layer(x), dense(x), rtol=0, atol=1e-4, msg=name)
         elif isinstance(method, GGUFEmbeddingMethod):

@@ -18,7 +18,7 @@ def assert_stays_quantized(findings, path):
         assert "lm_head.weight" in findings["packed"]
     if not ON_GPU:
         return
-    assert any("gguf_matmul" in name for name in findings["kernels"])
+    assert any("gguf_matmul" in name or "gguf_matvec" in name for name in findings["kernels"])
     assert findings["compiled_early"]
     assert findings["compiled_late"] == []
     served = {weight.source for weight in plan_model(open_model(path)).weights.values()}

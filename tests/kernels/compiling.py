@@ -49,7 +49,8 @@ def _warm_up(kind, name):
         weight = _weight(name, 20480, range(5120))
         gguf_kernels.warm_up(dense=[(weight, False)], embeddings=[weight])
     elif kind == "small":
-        gguf_kernels.warm_up(dense=[(_weight(name, 2048, range(2048)), False)])
+        gate_up, down = _weight(name, 4096, range(2048)), _weight(name, 2048, range(2048))
+        gguf_kernels.warm_up(feed_forwards=[(gate_up, down, "silu")])
     elif kind == "odd":
         gguf_kernels.warm_up(dense=[(_weight(name, 7000, range(32, 2912), interleave=Interleave(10, 96)), True)])
     else:

@@ -74,6 +74,6 @@ def test_a_small_layer_keeps_the_contract(entry, dtype, device):
 def test_a_large_layer_keeps_the_contract_in_every_tiling(entry, pretend):
     pretend(multiprocessors=2)  # for which this layer is large
     weight, values = random_weight([(entry.name, 720)], 2048, "cuda")
-    for tile in tuning.token_tiles(card_of(weight.data.device), weight.layout):
+    for tile in (tuning.MATVEC_TOKENS, *tuning.token_tiles(card_of(weight.data.device), weight.layout)):
         assert_product(weight, values, tile - 3, torch.bfloat16)
     assert_product(weight, values, 3000, torch.bfloat16)

@@ -21,7 +21,8 @@ def test_columns_may_be_cut_inside_a_block(name, cut, device):
     width, columns = CUTS[cut]
     weight, values = random_weight([(name, 40)], width, device, columns=columns)
     assert_same_bits(dequantize(weight), values[0])
-    assert_product(weight, values, 3, torch.float16)
+    for tokens in (3, 6):
+        assert_product(weight, values, tokens, torch.float16)
 
 
 @pytest.mark.parametrize(
@@ -37,7 +38,7 @@ def test_columns_may_be_cut_inside_a_block(name, cut, device):
 def test_rows_and_columns_need_not_fill_a_tile(name, rows, width, device):
     weight, values = random_weight([(name, rows)], width, device)
     assert_same_bits(dequantize(weight), values[0])
-    for tokens in (7, 130):
+    for tokens in (2, 7, 130):
         assert_product(weight, values, tokens, torch.float16, bias=True)
 
 
@@ -58,7 +59,7 @@ def test_held_heads_meet_the_interleaved_heads_of_the_input(device):
     for head, source in enumerate([0, 3, 1, 4, 2, 5]):
         values[..., 64 * source : 64 * source + 64] = held[..., 64 * head : 64 * head + 64]
     assert_same_bits(dequantize(weight), values[0])
-    for tokens in (5, 100):
+    for tokens in (4, 5, 100):
         assert_product(weight, values, tokens, torch.float16)
 
 

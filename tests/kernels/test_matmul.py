@@ -3,8 +3,15 @@
 import pytest
 import torch
 
-from gguf_kernels import Layout, PackedWeight, Segment, allocate, embedding, linear, matmul, warm_up
-from tests.kernels.blocks import activations, assert_contract, assert_product, assert_same_bits, random_weight
+from gguf_kernels import Layout, PackedWeight, Segment, allocate, embedding, feed_forward, linear, matmul, warm_up
+from tests.kernels.blocks import (
+    RMS_LIMITS,
+    activations,
+    assert_contract,
+    assert_product,
+    assert_same_bits,
+    random_weight,
+)
 from tests.kernels.compiling import nothing_compiles
 from tools.random_weights import BY_NAME, exact, random_rows
 
@@ -58,12 +65,52 @@ def test_a_gated_activation_is_applied_on_the_way_in(activation, opening, limit,
     assert_contract(matmul(x, weight, activation=activation), opening(gate) * up @ values[0].double().T)
 
 
+def assert_feed_forward(gate_up, down, tokens, dtype):
+    """Each argument is a weight and its values. Two matmuls in a row may have twice the error of one."""
+    x = activations(tokens, gate_up[0].layout.width, dtype=dtype, device=down[1].device)
+    gate, up = (x.double() @ gate_up[1][0].double().T).chunk(2, 1)
+    expected, actual = torch.nn.functional.silu(gate) * up @ down[1][0].double().T, feed_forward(x, gate_up[0], down[0])
+    assert (actual - expected).norm() <= 2 * RMS_LIMITS[dtype] * expected.norm()
+    assert ((actual - expected).norm(dim=1) <= 0.05 * expected.norm(dim=1)).all()
+    assert_same_bits(feed_forward(x, gate_up[0], down[0]), actual)
+
+
+@pytest.mark.parametrize(
+    "segments",
+    [
+        pytest.param([("Q8_0", 256)], marks=pytest.mark.interpreted, id="one type"),
+        pytest.param([("Q8_0", 192)], id="a short step"),
+        pytest.param([("Q4_K", 128), ("Q6_K", 128)], id="two types"),
+    ],
+)
+def test_a_feed_forward_block_equals_its_parts(segments, device):
+    gate_up = random_weight(segments, 1024, device)
+    down = random_weight([("Q4_0", 70)], gate_up[0].layout.rows // 2, device)
+    for tokens in (1, 19):
+        assert_feed_forward(gate_up, down, tokens, torch.float16)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("multiprocessors", [5, 27, 132])
+def test_a_feed_forward_block_is_right_however_its_tiles_are_shared(multiprocessors, pretend):
+    pretend(multiprocessors=multiprocessors)
+    gate_up, down = (
+        random_weight([("Q4_K", 8704)], 4096, "cuda", BF16),
+        random_weight([("Q6_K", 4096)], 4352, "cuda", BF16),
+    )
+    warm_up(feed_forwards=[(gate_up[0], down[0], "silu")])
+    with nothing_compiles():
+        for tokens in (1, 4, 5, 16, 17, 33, 64, 65, 129, 256, 300, 700, 4096):
+            assert_feed_forward(gate_up, down, tokens, BF16)
+
+
 @pytest.mark.parametrize(
     ("call", "error", "words"),
     [
         (lambda x, weight: matmul(x[:, :64], weight), ValueError, "takes 96 columns"),
         (lambda x, weight: matmul(x, weight, activation="silu"), ValueError, "takes 192 columns"),
         (lambda x, weight: matmul(x, weight, activation="relu"), ValueError, "Unknown activation 'relu'"),
+        (lambda x, weight: feed_forward(x, weight, weight), ValueError, "`down` does not fit `gate_up`"),
         (lambda x, weight: matmul(x.int(), weight), TypeError, "bfloat16, float16 or float32"),
         (lambda x, weight: matmul(x, weight, x[0, :5]), ValueError, r"bias .* \(6,\)"),
         (lambda x, weight: embedding(x[0], weight, BF16), TypeError, "int32 or int64"),

@@ -20,7 +20,7 @@ QUICK = [
     ("sm_86", "3.6", "odd:Q6_K"),
     ("sm_86", "3.8", "dense:Q4_K"),
     ("sm_89", "3.6", "dense:IQ2_S"),
-    ("sm_89", "3.8", "dense:IQ4_XS"),
+    ("sm_89", "3.8", "small:IQ4_XS"),
     ("sm_90", "3.6", "experts:Q4_K"),
     ("sm_90", "3.8", "dense:Q4_K"),
     ("sm_120", "3.6", "dense:Q8_0"),
@@ -47,7 +47,7 @@ def python(*arguments, **environment):
 def test_kernels_compile_without_spills_and_fit_the_card(card, version, layer):
     output = python("tests.kernels.compiling", card, layer, PYTHONPATH=str(triton_folder(version)))
     kernels = [json.loads(line) for line in output.splitlines()]
-    assert {kernel["tensor_cores"] for kernel in kernels if kernel["name"] == "gguf_matmul"} == {True}
+    assert {kernel["tensor_cores"] for kernel in kernels if kernel["name"].startswith("gguf_mat")} == {True}
     assert not [kernel for kernel in kernels if kernel["spilled"] or kernel["shared"] > CARDS[card].shared_bytes]
 
 

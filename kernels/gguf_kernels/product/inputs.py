@@ -1,5 +1,7 @@
 """Bringing activations into the form that the matmul reads, with a gated activation on the way if one is due."""
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as functional
 import triton
@@ -11,6 +13,7 @@ from gguf_kernels.layout import Layout
 from gguf_kernels.ops import aligned_copy
 from gguf_kernels.primitives import await_inputs
 from gguf_kernels.product import tuning
+from gguf_kernels.product.parts import SharedTiles, read_tiles, sum_into
 from gguf_kernels.tiles import heads_of, input_column
 
 ACTIVATIONS = {
@@ -42,6 +45,14 @@ def _gated(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tenso
     return gate * opening * up
 
 
+@triton.jit
+def _store_step(target: tl.tensor, x: tl.tensor, live: tl.tensor, OPERAND_ORDER: tl.constexpr) -> None:
+    x = x.to(target.dtype.element_ty)
+    if OPERAND_ORDER:
+        x = x.reshape(x.shape[0], 4, 16, 2).permute(0, 2, 1, 3).reshape(x.shape[0], 128)
+    tl.store(target, x, mask=live)
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def gguf_prepare(
     X: tl.tensor,
@@ -63,10 +74,32 @@ def gguf_prepare(
     x = tl.load(source, mask=held, other=0.0)
     if ACTIVATION is not None:
         x = _gated(x.to(tl.float32), tl.load(source + width, mask=held, other=0.0).to(tl.float32), ACTIVATION)
-        x = x.to(Out.dtype.element_ty)
-    if OPERAND_ORDER:
-        x = x.reshape(TOKENS, 4, 16, 2).permute(0, 2, 1, 3).reshape(TOKENS, 128)
-    tl.store(Out + token * (steps * 128) + column, x, mask=token < tokens)
+    _store_step(Out + token * (steps * 128) + column, x, token < tokens, OPERAND_ORDER)
+
+
+@triton.jit(do_not_specialize=["tokens", "steps", "programs"])
+def gguf_sum_and_gate(
+    Parts: tl.tensor,
+    Y: tl.tensor,
+    Out: tl.tensor,
+    width: int,
+    tokens: int,
+    steps: int,
+    programs: int,
+    ACTIVATION: tl.constexpr,
+    OPERAND_ORDER: tl.constexpr,
+    TOKENS: tl.constexpr,
+    SLICE: tl.constexpr,
+) -> None:
+    """`gguf_sum_parts` and `gguf_prepare` in one, between a feed-forward block's two matmuls."""
+    ROWS: tl.constexpr = SLICE.rows
+    start, origin, column = tl.program_id(0) * 128, tl.program_id(1) * SLICE.tokens, tl.arange(0, 256 // ROWS) * ROWS
+    row_tile = (start + column // 128 * width + column % 128) // ROWS
+    both = read_tiles(Parts, Y, row_tile, origin, (2 * width, tokens, steps, programs), TOKENS, SLICE)
+    gate, up = both.reshape(SLICE.tokens, 2, 128).permute(0, 2, 1).split()
+    token = origin + tl.arange(0, SLICE.tokens)[:, None]
+    target = Out + token * width + start + tl.arange(0, 128)[None, :]
+    _store_step(target, _gated(gate, up, ACTIVATION), token < tokens, OPERAND_ORDER)
 
 
 def aligned(x: torch.Tensor) -> torch.Tensor:
@@ -95,5 +128,21 @@ def prepared(
         *(x, out, x.stride(0), layout.width, len(x), heads_of(layout if reorder else None)),
         *(activation, reorder, PROGRAM_TOKENS, card.overlaps_launches),
         **card.early_start,
+    )
+    return out
+
+
+def prepared_from_parts(
+    x: torch.Tensor, shared: Sequence[SharedTiles], layout: Layout, tile: int, activation: str
+) -> torch.Tensor:
+    """`prepared`, for the output of a matmul whose `shared` tiles have yet to be added up."""
+    if not shared or shared[0].slab.rows != x.shape[1] or layout.width % 128 or layout.interleave:
+        sum_into(x, shared, None)
+        return prepared(x, layout, tile, x.dtype, activation)
+    (parts,), out = shared, x.new_empty(len(x), layout.width)
+    gguf_sum_and_gate[(layout.width // 128, triton.cdiv(len(x), parts.slice.tokens))](
+        *(parts.slots, x, out, layout.width, len(x), parts.slab.steps, parts.programs, activation),
+        *(tuning.uses_warpgroups(card_of(x.device), layout, tile), parts.tiling.tokens, parts.slice),
+        **parts.options,
     )
     return out

@@ -1,17 +1,16 @@
 """From a program's sums to the output.
 
 Programs that share an output tile store their parts in float32, and these are added up in the programs' order. For a
-dense layer, where a tile may have a dozen parts, a second kernel does that on the whole card. An expert's tile has few,
+dense layer, where a tile may have a dozen parts, the kernel in `parts` does that. An expert's tile has few,
 and the program that arrives last adds them up.
 """
 
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from gguf_kernels.formats.codes import Words
 from gguf_kernels.indices import for_storing, indices_of
-from gguf_kernels.product.work import divide, first_unit, locate, output_rows, sharers
+from gguf_kernels.product.work import output_rows
 
 
 @triton.jit
@@ -30,7 +29,7 @@ def write(
 
 
 @triton.jit
-def _slot(start: tl.tensor, part: tl.tensor, origin: tl.tensor, tokens: tl.tensor, TILING: tl.constexpr) -> Words:
+def part_slot(start: tl.tensor, part: tl.tensor, origin: tl.tensor, tokens: tl.tensor, TILING: tl.constexpr) -> Words:
     """The address of each value of a part, [pairs of tokens, 2 * rows], and whether its token exists."""
     pair, place = indices_of(part, not TILING.is_portable)
     # A thread's pairs are four apart. Added last, that part is a constant, and takes no register for each address.
@@ -47,13 +46,13 @@ def store_part(
     tokens: tl.tensor,
     TILING: tl.constexpr,
 ) -> Words:
-    """Of a program's two slots, the second is for a tile that it opens. Returns the `_slot` of program 0."""
+    """Of a program's two slots, the second is for a tile that it opens. Returns the `part_slot` of program 0."""
     ROWS: tl.constexpr = TILING.rows
     TOKENS: tl.constexpr = TILING.tokens
     # In this order a thread's values, of two rows and two tokens, make one vector.
     part = total.reshape(ROWS // 16, 2, 8, TOKENS // 2, 2).permute(3, 0, 2, 1, 4).reshape(TOKENS // 2, 2 * ROWS)
     own = (2 * tl.program_id(0) + opens_tile) * (ROWS * TOKENS)
-    addresses, live = _slot(Parts + own, part, origin, tokens, TILING)
+    addresses, live = part_slot(Parts + own, part, origin, tokens, TILING)
     tl.store(addresses, part, mask=live)
     return addresses - own, live
 
@@ -80,48 +79,3 @@ def arrives_last(Arrivals: tl.tensor, first: tl.tensor, last: tl.tensor) -> tl.t
     is_last = tl.atomic_add(Arrivals + first, 1, sem="acq_rel") == last - first
     tl.store(Arrivals + first, 0, mask=is_last)
     return is_last
-
-
-@triton.jit(do_not_specialize=["tokens", "steps", "programs", "waits", "is_eager"])
-def gguf_sum_parts(
-    Parts: tl.tensor,
-    Y: tl.tensor,
-    Bias: tl.tensor,
-    y_stride: int,
-    first_row: int,
-    rows: int,
-    tokens: int,
-    steps: int,
-    programs: int,
-    waits: int,
-    is_eager: int,
-    TOKENS: tl.constexpr,
-    SLICE: tl.constexpr,
-) -> None:
-    """One `SLICE` of a tile of `TOKENS` tokens, unless one of the matmul's `programs` had all of that tile.
-
-    The grid counts the tiles. Where the programs are fewer it counts those, each for the tile in which it stopped.
-    As with the matmul, only a layer's first launch `waits` at its start. If it `is_eager`, the next kernel may start
-    even before that wait is over.
-    """
-    ROWS: tl.constexpr = SLICE.rows
-    index, skipped = tl.program_id(0), tl.program_id(1) * SLICE.tokens
-    row_tiles, token_tiles = tl.cdiv(rows, ROWS), tl.cdiv(tokens, TOKENS)
-    by_tile, units = programs >= row_tiles * token_tiles, row_tiles * token_tiles * steps
-    tile = tl.where(by_tile, index, divide(first_unit(index + 1, programs, units), steps)[0])
-    first, last = sharers(tile, steps, programs, units)
-    _, row_tile, origin = locate(tile, row_tiles, token_tiles, None, TOKENS)
-    part = tl.zeros((SLICE.tokens // 2, 2 * ROWS), tl.float32)
-    slot = _slot(Parts + skipped * ROWS, part, origin + skipped, tokens, SLICE)
-    if SLICE.overlap:
-        if is_eager != 0:
-            gdc_launch_dependents()
-        if waits != 0:
-            gdc_wait()
-        gdc_launch_dependents()
-    if (first < last) & (by_tile | (first == index)):
-        column = first_row + row_tile * ROWS
-        output, bias = (Y + column, y_stride, rows - row_tile * ROWS), None if Bias is None else Bias + column
-        write(sum_parts(slot, first, last, ROWS * TOKENS, SLICE), output, bias, origin + skipped, tokens, SLICE)
-    if SLICE.overlap:
-        gdc_wait()

@@ -3,12 +3,14 @@
 from dataclasses import dataclass
 from typing import Any
 
+import triton
 from triton.experimental.gluon import language as gl
 
 SWIZZLED_FOR_WGMMA = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2)
 
 
-def _doublings(start: int, stop: int) -> list[int]:
+@triton.constexpr_function
+def doublings(start: int, stop: int) -> list[int]:
     return [1 << power for power in range(start.bit_length() - 1, stop.bit_length() - 1)]
 
 
@@ -18,7 +20,7 @@ class Tiling:
 
     loop: str
     """"warp" (`mma`, from sm_80 on), "warpgroup" (Hopper's `wgmma`), "tma" (the same, for tokens that are
-    neighbours in memory) or "portable"."""
+    neighbours in memory), "portable", or "matvec" for that kernel."""
     rows: int
     tokens: int
     warps: int
@@ -68,9 +70,9 @@ class Tiling:
     def group_layout(self) -> Any:
         """[rows, 4]: a thread has one group of each row that it holds in the operand."""
         return gl.DistributedLinearLayout(
-            reg_bases=[[row, 0] for row in (8, *_doublings(16 * self.warps, self.rows))],
+            reg_bases=[[row, 0] for row in (8, *doublings(16 * self.warps, self.rows))],
             lane_bases=[[0, 1], [0, 2], [1, 0], [2, 0], [4, 0]],
-            warp_bases=[[row, 0] for row in _doublings(16, 16 * self.warps)],
+            warp_bases=[[row, 0] for row in doublings(16, 16 * self.warps)],
             block_bases=[],
             shape=[self.rows, 4],
         )
@@ -79,10 +81,10 @@ class Tiling:
     def activation_layout(self) -> Any:
         """[2 * tokens, 64] in column order, for `mma`: a thread has one group of each token that it holds."""
         return gl.DistributedLinearLayout(
-            reg_bases=[[0, column] for column in _doublings(1, 32)]
-            + [[2 * token, 0] for token in _doublings(8, self.tokens)],
+            reg_bases=[[0, column] for column in doublings(1, 32)]
+            + [[2 * token, 0] for token in doublings(8, self.tokens)],
             lane_bases=[[0, 32], [1, 0], [2, 0], [4, 0], [8, 0]],
-            warp_bases=[[0, 0] for _ in _doublings(1, self.warps)],
+            warp_bases=[[0, 0] for _ in doublings(1, self.warps)],
             block_bases=[],
             shape=[2 * self.tokens, 64],
         )

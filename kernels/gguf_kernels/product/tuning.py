@@ -15,8 +15,7 @@ from gguf_kernels.product.tiling import Tiling
 REGISTER_FILE, RESIDENT_WARPS, RESERVED_SHARED_BYTES = 65536, 48, 1024
 """Of one multiprocessor, on every card from sm_80 on. Each program has the reserved bytes on top of its own."""
 FEWEST_STEPS = 4
-EAGER_TILE = 16
-"""Up to this tile a layer waits for memory, and the sooner the next one asks for its weights, the better."""
+MATVEC_TOKENS = 4
 
 
 class Split(NamedTuple):
@@ -40,7 +39,7 @@ def _is_tiny(card: Card, layout: Layout) -> bool:
 
 
 def token_tiles(card: Card, layout: Layout) -> tuple[int, ...]:
-    """The tile sizes that a layer is compiled for."""
+    """The tile sizes for which a layer's `gguf_matmul` is compiled."""
     if not card.ptx:
         return (16, 64)
     if _has_floats(layout) or _is_tiny(card, layout):
@@ -55,6 +54,11 @@ def token_tile(card: Card, layout: Layout, tokens: int) -> int:
     tile = next((tile for tile in tiles if tile >= tokens), tiles[-1])
     # A tile of 256 does 12% more in the same time, which does not pay for a half that stays empty.
     return 128 if tile == 256 and -tokens % 256 >= 128 and tokens < 1024 else tile
+
+
+def dense_token_tile(card: Card, layout: Layout, tokens: int) -> int:
+    uses_matvec = tokens <= MATVEC_TOKENS and card.ptx and not _has_floats(layout)
+    return MATVEC_TOKENS if uses_matvec else token_tile(card, layout, tokens)
 
 
 def routed_token_tile(card: Card, layout: Layout, pairs_per_expert: float) -> int:
@@ -88,8 +92,7 @@ def _warp_tiling(entry: Format, tokens: int, size: float, routed: bool) -> Tilin
     return Tiling("warp", 128 if size >= 300 else 64, tokens, 4)
 
 
-def _warpgroup_tiling(entry: Format, tokens: int, size: float, routed: bool) -> Tiling:
-    light = _is_light(entry)
+def _warpgroup_tiling(light: bool, tokens: int, size: float, routed: bool) -> Tiling:
     if routed:
         if tokens == 64 and light:
             return Tiling("warpgroup", 128, 64, 4, registers=255)
@@ -111,11 +114,22 @@ def uses_warpgroups(card: Card, layout: Layout, tile: int) -> bool:
     return card.is_hopper and not _has_floats(layout) and tile >= (32 if size >= 600 else 64 if size >= 90 else 128)
 
 
+def _matvec_tiling(rows_each: float, steps: int) -> Tiling:
+    """The fewest rows with which all programs run at once, given the layer's rows for each multiprocessor."""
+    rows = 8 if rows_each <= 24 else 16 if rows_each <= 48 else 32
+    warps = 8 if rows_each <= 64 and steps >= 24 else 4
+    return Tiling("matvec", rows, MATVEC_TOKENS, warps, registers=128 if rows == 32 else 80)
+
+
 def tiling(card: Card, layout: Layout, slab: Slab, tile: int, routed: bool) -> Tiling:
     if not card.ptx:
         return Tiling("portable", 64, tile, 4)
-    if uses_warpgroups(card, layout, tile):
-        choice = _warpgroup_tiling(slab.format, tile, _size(card, layout), routed)
+    if tile == MATVEC_TOKENS:
+        choice = _matvec_tiling(layout.rows / card.multiprocessors, slab.steps)
+    elif uses_warpgroups(card, layout, tile):
+        # Slabs run side by side, and programs of two sizes would leave gaps that the larger ones do not fit.
+        light = all(_is_light(each.format) for each in layout.slabs)
+        choice = _warpgroup_tiling(light, tile, _size(card, layout), routed)
     else:
         choice = _warp_tiling(slab.format, tile, _size(card, layout), routed)
     return replace(choice, overlap=True) if card.overlaps_launches else replace(choice, prefetch=0)

@@ -16,7 +16,7 @@ from vllm.platforms import current_platform
 
 import gguf_kernels
 from gguf_core.engine.filling import fill_layers
-from gguf_core.engine.gating import fold_activations
+from gguf_core.engine.fusing import fuse_blocks
 from gguf_core.engine.lora import load_adapter
 from gguf_core.engine.names import canonical
 from gguf_core.engine.packed import KernelUses, PackedMethod, config_mismatch
@@ -59,8 +59,7 @@ class GGUFLoader(BaseModelLoader):
             tables_config = tables_config.borrowing(embedding=_lends_embedding())
         with embeddings_built_with(tables_config):
             model = super().create_model(vllm_config, model_config, prefix)
-        if not vllm_config.lora_config:  # an adapter of the down projection reads the same input
-            fold_activations(model)
+        fuse_blocks(model, vllm_config)
         return model
 
     def load_weights(self, model: torch.nn.Module, model_config: Any) -> None:

@@ -20,7 +20,7 @@ class KernelUses:
     dense: list[tuple[PackedWeight, bool]] = field(default_factory=list)
     embeddings: list[PackedWeight] = field(default_factory=list)
     experts: list[tuple[Experts, int]] = field(default_factory=list)
-    gated: list[tuple[PackedWeight, str]] = field(default_factory=list)
+    feed_forwards: list[tuple[PackedWeight, PackedWeight, str]] = field(default_factory=list)
 
 
 class PackedMethod(abc.ABC):

@@ -82,9 +82,8 @@ def _gated_delta_net(config: Config) -> Iterator[Entry]:
     yield Tensor("attn_qkv.weight", "in_proj_qkv.weight", (channels, hidden), by_channel)
     yield Tensor("attn_gate.weight", "in_proj_z.weight", (values, hidden), regroup_heads(cycle))
     yield from decoder.fused("attn_qkv_gate", ("attn_qkv", "attn_gate"), bias=False)
-    # vLLM overlaps this tiny projection with the one above only if it is dense. That costs 0.2% of the weights.
-    yield Tensor("ssm_beta.weight", "in_proj_b.weight", (heads, hidden), by_head, dense=True)
-    yield Tensor("ssm_alpha.weight", "in_proj_a.weight", (heads, hidden), by_head, dense=True)
+    yield Tensor("ssm_beta.weight", "in_proj_b.weight", (heads, hidden), by_head)
+    yield Tensor("ssm_alpha.weight", "in_proj_a.weight", (heads, hidden), by_head)
     yield from decoder.fused("ssm_beta_alpha", ("ssm_beta", "ssm_alpha"), bias=False)
     yield Tensor("ssm_conv1d.weight", "conv1d.weight", (channels, taps), by_channel, values=as_depthwise_filter)
     yield Tensor("ssm_a", "A_log", (heads,), by_head, values=log_of_negative)

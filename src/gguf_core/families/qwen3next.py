@@ -44,7 +44,7 @@ def _gated_delta_net(config: Config) -> Iterator[Entry]:
     yield from decoder.saved_as(parts, {Saved(inputs, groups=groups): " ".join(names)})
     yield Fused("attn_qkv_gate.weight", names)
     yield Tensor("ssm_in.weight", inputs, (channels + values, hidden), replaces=names)
-    yield Tensor("ssm_ba.weight", "in_proj_ba.weight", (2 * heads, hidden), dense=True)  # as in Qwen3.5
+    yield Tensor("ssm_ba.weight", "in_proj_ba.weight", (2 * heads, hidden), dense=True)  # 0.02% of the weights
     taps = (channels, config["linear_conv_kernel_dim"])
     yield Tensor("ssm_conv1d.weight", "conv1d.weight", taps, values=as_depthwise_filter)
     yield Tensor("ssm_a", "A_log", (heads,), values=log_of_negative)
