@@ -59,7 +59,7 @@ def test_a_checkpoint_and_a_quantized_one_give_the_same_output_as_before(clone, 
 @pytest.mark.parametrize(("release", "torch_release", "companions"), [
     ("0.31.0", "2.13.0", []),
     # This transformers stops at import beside a huggingface_hub of 1.0 or later.
-    ("0.19.1", "2.10.0", ["transformers<5", "torchaudio==2.10.0"]),
+    ("0.19.1", "2.10.0", ["transformers<5", "torchaudio==2.10.0", "torchvision==0.25.0"]),
 ], ids=["0.31", "0.19"])  # fmt: skip
 def test_an_unsupported_vllm_serves_checkpoints_and_refuses_a_gguf(
     release, torch_release, companions, wheel, prefix, tmp_path
