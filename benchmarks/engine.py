@@ -3,7 +3,7 @@
 python -m benchmarks.engine qwen3-8b [more models or files] [--sides ours humming] [--users 1 16]
 
 Each engine has its own process. As many as fit on the device start together, and then take turns on it.
-A rival has the file's shapes, and random weights as int4 in groups of 128 with a bf16 head.
+A rival has the file's shapes and random weights: int4 in groups of 128 with a bf16 head, or bf16 throughout.
 
 A side such as ours+mtp drafts three tokens a step. Random weights predict nothing, so vLLM is told to accept drafts at
 random, such that a step yields 2.5 tokens on average: the acceptance is set, not measured. That needs a GPU.
@@ -12,38 +12,25 @@ random, such that a step yields 2.5 tokens on average: the acceptance is set, no
 import argparse
 import contextlib
 import json
+import math
 import multiprocessing
 import os
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from benchmarks import stepping
+from benchmarks import rivals, stepping
 from benchmarks.roofline import Device, Workload, free_bytes
-from benchmarks.synthetic import MODELS, synthetic_file
+from benchmarks.synthetic import MODELS, named_file
 from gguf_core.files import open_model
 from gguf_core.plan import plan_model
 
-_BACKENDS: dict[str, dict[str, str]] = {
-    "ours": {},
-    "humming": {"linear_backend": "humming", "moe_backend": "humming"},
-    "w4a16": {},  # whichever kernels vLLM picks
-}
-_INT4 = {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group", "group_size": 128}
-_W4A16 = {
-    "quant_method": "compressed-tensors",
-    "format": "pack-quantized",
-    "quantization_status": "compressed",
-    "config_groups": {"group_0": {"targets": ["Linear"], "weights": _INT4}},
-    "ignore": ["lm_head", r"re:.*\.(in_proj_(a|b|ba)|mlp\.gate|shared_expert_gate)$"],
-}
 _GIB = 2**30
 _WORKING_BYTES = 3 * _GIB  # of an engine, beside its weights and its cache
 _MTP, _DRAFTS, _TOKENS_A_STEP = "+mtp", 3, 2.5
@@ -55,6 +42,16 @@ _SPECULATION = {
 }
 
 
+@dataclass(frozen=True)
+class Options:
+    users: Sequence[int]
+    tokens: int = 128
+    """Timed steps for each number of users."""
+    prefill: int = 4096
+    engine_args: dict[str, Any] = field(default_factory=dict)
+    profile: Path | None = None
+
+
 @dataclass
 class Result:
     model: str
@@ -64,6 +61,10 @@ class Result:
     prefill: float | None = None
     file_bytes: int | None = None
     weight_bytes: int | None = None
+    step_bytes: int | None = None
+    """Of the file, what a step of one user reads."""
+    distinct_experts: float | None = None
+    """That a layer uses in one step of `stepping.ROUTED_USERS`."""
     load_peak_bytes: int | None = None
     load_seconds: float | None = None
     step_cost: dict[int, float] = field(default_factory=dict)
@@ -84,11 +85,17 @@ class Engine(NamedTuple):
     def file_bytes(self) -> int:
         return sum(part.stat().st_size for part in open_model(self.file).parts)
 
-    def context(self, options: argparse.Namespace) -> int:
+    @property
+    def weight_bytes(self) -> int:
+        if not self.side.startswith("bf16"):
+            return self.file_bytes
+        return 2 * sum(math.prod(tensor.shape) for tensor in open_model(self.file).tensors.values())
+
+    def context(self, options: Options) -> int:
         """The most that a user can reach, with room for the steps taken while the other prompts are read."""
         return stepping.PROMPT_TOKENS + self.step_tokens * (options.tokens + 4 * stepping.WARM_STEPS)
 
-    def cache_bytes(self, options: argparse.Namespace) -> int:
+    def cache_bytes(self, options: Options) -> int:
         workload = Workload(plan_model(open_model(self.file)))
         # A hybrid model's page for attention is as large as a third of its state.
         per_user = (self.step_tokens + 0.5) * workload.state_bytes + self.context(options) * workload.kv_bytes_per_token
@@ -96,16 +103,15 @@ class Engine(NamedTuple):
         return max(int(1.1 * needed), 256 << 20)
 
 
-def engine_settings(engine: Engine, options: argparse.Namespace, scratch: Path) -> dict[str, Any]:
-    (file, side), plan = engine, plan_model(open_model(engine.file))
+def engine_settings(engine: Engine, options: Options, scratch: Path) -> dict[str, Any]:
+    file, side = engine
     backend = side.removesuffix(_MTP)
     source = {"model": str(file)}
     if backend != "ours":
-        (scratch / "config.json").write_text(json.dumps(plan.config | {"quantization_config": _W4A16}))
-        source = {"model": str(scratch), "load_format": "dummy"}
+        rivals.write_config(file, backend, scratch)
+        source = {"model": str(scratch), "load_format": "dummy", **rivals.BACKENDS[backend]}
     return {
         **source,
-        **_BACKENDS[backend],
         "speculative_config": _SPECULATION if side.endswith(_MTP) else None,
         "skip_tokenizer_init": True,
         "max_model_len": max(options.prefill, engine.context(options)) + 256,
@@ -151,16 +157,7 @@ def recording_the_load(result: Result) -> Iterator[None]:
         BaseModelLoader.load_model = load_model
 
 
-def randomize_codes(model: Any) -> None:
-    """vLLM leaves dummy int4 codes as it finds them. Equal ones would send every token to the same few experts."""
-    import torch
-
-    for name, parameter in model.named_parameters():
-        if parameter.dtype == torch.int32 and name.endswith(("weight", "weight_packed")):
-            parameter.data.view(torch.uint8).random_(256)
-
-
-def time_engine(llm: Any, options: argparse.Namespace, result: Result) -> None:
+def time_engine(llm: Any, options: Options, result: Result) -> None:
     tokens_a_step = _TOKENS_A_STEP if result.side.endswith(_MTP) else 1
     for users in options.users:
         result.decode[users] = users * tokens_a_step / stepping.step_seconds(llm, users, options.tokens)
@@ -168,15 +165,15 @@ def time_engine(llm: Any, options: argparse.Namespace, result: Result) -> None:
         result.prefill = options.prefill / stepping.prefill_seconds(llm, options.prefill)
 
 
-def profile_engine(llm: Any, options: argparse.Namespace, result: Result) -> None:
+def profile_engine(llm: Any, options: Options, result: Result, folder: Path) -> None:
     def record(column: object, work: Callable[[], None], steps: int) -> None:
         name = f"{result.model}-{result.side}-{column}"
-        shares = result.profiles[str(column)] = stepping.profile(work, steps, options.profile / f"{name}.json")
+        shares = result.profiles[str(column)] = stepping.profile(work, steps, folder / f"{name}.json")
         print(f"A step of {name}: calls, microseconds, idle microseconds before them")
         for kernel, calls, microseconds, idle in shares[:20]:
             print(f"{calls:7.1f} {microseconds:9.1f} {idle:8.1f}  {kernel}", flush=True)
 
-    options.profile.mkdir(parents=True, exist_ok=True)
+    folder.mkdir(parents=True, exist_ok=True)
     for users in options.users:
         with stepping.decoding(llm, users) as take:
             record(users, lambda: take(stepping.PROFILED_STEPS), stepping.PROFILED_STEPS)
@@ -184,7 +181,7 @@ def profile_engine(llm: Any, options: argparse.Namespace, result: Result) -> Non
         record("prefill", lambda: stepping.prefill(llm, options.prefill), 1)
 
 
-def run_engine(engine: Engine, options: argparse.Namespace, parent: Connection) -> None:
+def run_engine(engine: Engine, options: Options, parent: Connection) -> None:
     """Start, and later time the engine, each when the parent gives the word."""
     os.dup2(2, 1)  # vLLM's log stays out of the table
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # the load must happen here to be recorded
@@ -197,12 +194,14 @@ def run_engine(engine: Engine, options: argparse.Namespace, parent: Connection) 
         with tempfile.TemporaryDirectory() as scratch, recording_the_load(result):
             llm = LLM(**engine_settings(engine, options, Path(scratch)))
         if not engine.side.startswith("ours"):
-            llm.apply_model(randomize_codes)
+            llm.apply_model(rivals.randomize_codes)
         parent.send("ready")
         parent.recv()
         time_engine(llm, options, result)
         if options.profile:
-            profile_engine(llm, options, result)
+            profile_engine(llm, options, result, options.profile)
+        if plan_model(open_model(engine.file)).experts and options.prefill:
+            result.distinct_experts = stepping.distinct_experts(llm)
         parent.send(result)
         parent.recv()  # never comes: shutting down now would disturb the next engine's turn
 
@@ -218,11 +217,11 @@ def waves(sizes: dict[Engine, int], room: int) -> list[list[Engine]]:
     return groups
 
 
-def measure(engines: list[Engine], options: argparse.Namespace) -> Iterator[Result]:
+def measure(engines: list[Engine], options: Options) -> Iterator[Result]:
     """An engine that fails prints its error, and yields a result without figures."""
     context, pipes = multiprocessing.get_context("spawn"), {}
     processes: dict[Engine, BaseProcess] = {}
-    sizes = {engine: engine.file_bytes + engine.cache_bytes(options) + _WORKING_BYTES for engine in engines}
+    sizes = {engine: engine.weight_bytes + engine.cache_bytes(options) + _WORKING_BYTES for engine in engines}
 
     def stop(group: list[Engine]) -> None:
         for engine in group:
@@ -252,10 +251,12 @@ def measure(engines: list[Engine], options: argparse.Namespace) -> Iterator[Resu
             stop(wave)
 
 
-def roofline(file: Path, device: Device, options: argparse.Namespace) -> Result:
+def roofline(file: Path, device: Device, options: Options) -> Result:
     workload, context = Workload(plan_model(open_model(file))), stepping.PROMPT_TOKENS + options.tokens // 2
     decode = {users: workload.decode_rate(device, users, context) for users in options.users}
-    return Result(file.stem, "roofline", decode, workload.prefill_rate(device))
+    return Result(
+        file.stem, "roofline", decode, workload.prefill_rate(device), step_bytes=round(workload.weight_bytes(1))
+    )
 
 
 def add_step_cost(result: Result, results: list[Result]) -> None:
@@ -264,7 +265,7 @@ def add_step_cost(result: Result, results: list[Result]) -> None:
             result.step_cost = {n: _TOKENS_A_STEP * rate / result.decode[n] for n, rate in plain.decode.items()}
 
 
-def table_row(result: Result, options: argparse.Namespace) -> str:
+def table_row(result: Result, options: Options) -> str:
     rates = [*map(result.decode.get, options.users), result.prefill]
     cells = [result.model, result.side if result.decode else f"{result.side} (failed)"]
     cells += [f"{rate:,.0f}" if rate else "" for rate in rates]
@@ -284,8 +285,10 @@ def _row(cells: list[str]) -> str:
 
 def _parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("models", nargs="+", help=f"GGUF files, or any of {', '.join(MODELS)}")
-    sides = [backend + ending for backend in _BACKENDS for ending in ("", _MTP)]
+    parser.add_argument(
+        "models", nargs="+", type=named_file, help=f"GGUF files, or any of {', '.join(MODELS)}, as NAME[:MIX]"
+    )
+    sides = [backend + ending for backend in ("ours", *rivals.BACKENDS) for ending in ("", _MTP)]
     parser.add_argument("--sides", nargs="+", choices=sides, default=["ours", "humming"])
     parser.add_argument("--users", nargs="+", type=int, default=[1, 4, 16, 64])
     parser.add_argument("--tokens", type=int, default=128, help="timed steps for each number of users")
@@ -297,33 +300,33 @@ def _parse_arguments() -> argparse.Namespace:
     options.users, options.sides = sorted(set(options.users)), sorted(set(options.sides), key=sides.index)
     if options.users[0] < 1 or options.tokens < 1 or options.prefill < 0:
         parser.error("--users and --tokens must be at least 1, and --prefill at least 0")
-    if missing := [model for model in options.models if model not in MODELS and not Path(model).is_file()]:
-        parser.error(f"{missing[0]} is neither a file nor one of {', '.join(MODELS)}")
     return options
 
 
 def main() -> int:
-    options = _parse_arguments()
-    with ThreadPoolExecutor() as pool:
-        files = list(pool.map(lambda m: synthetic_file(m) if m in MODELS else Path(m), dict.fromkeys(options.models)))
+    arguments = _parse_arguments()
+    options = Options(arguments.users, arguments.tokens, arguments.prefill, arguments.engine_args, arguments.profile)
+    files, sides = list(dict.fromkeys(arguments.models)), arguments.sides
     crowds = [f"{users} user{'s' * (users > 1)}" for users in options.users]
     titles = ["Model", "Engine", *crowds, "Prefill", "Weights, GiB", "Load's peak, GiB", "Load, s"]
     results = []
-    for result in measure([Engine(file, side) for file in files for side in options.sides], options):
+    for result in measure([Engine(file, side) for file in files for side in sides], options):
         results.append(result)
         print(table_row(result, options), file=sys.stderr, flush=True)
     device = Device.measure()
     results += [roofline(file, device, options) for file in files]
-    results.sort(key=lambda result: (result.model, [*options.sides, "roofline"].index(result.side)))
+    results.sort(key=lambda result: (result.model, [*sides, "roofline"].index(result.side)))
     print(_row(titles), _row(["---"] * len(titles)), sep="\n")
     for result in results:
         add_step_cost(result, results)
         print(table_row(result, options))
     print(f"\n{device.name}: {device.bytes_per_second / 1e12:.3g} TB/s, {device.flops / 1e12:.3g} TFLOP/s in bf16")
-    if any(side.endswith(_MTP) for side in options.sides):
+    if any(side.endswith(_MTP) for side in sides):
         print(f"{_MTP}: {_DRAFTS} drafts, with acceptance set to {_TOKENS_A_STEP} tokens a step, not measured")
-    if options.json:
-        options.json.write_text(json.dumps({"device": asdict(device), "results": list(map(asdict, results))}, indent=1))
+    if arguments.json:
+        arguments.json.write_text(
+            json.dumps({"device": asdict(device), "results": list(map(asdict, results))}, indent=1)
+        )
     return 0 if all(result.decode for result in results) else 1
 
 

@@ -33,8 +33,8 @@ _FUSED = {
 
 def _model_layers() -> Iterator[Layer]:
     """A delta net's output has the shape of the attention's in all three models."""
-    for model, shape in MODELS.items():
-        tensors = {tensor.name.removesuffix(".weight"): tensor for tensor in list_tensors(shape)}
+    for model in ("qwen3-8b", "qwen35-27b", "qwen35-35b-a3b"):
+        tensors = {tensor.name.removesuffix(".weight"): tensor for tensor in list_tensors(MODELS[model])}
         for role, names in _FUSED.items():
             if names[0] in tensors:
                 segments = tuple((tensors[name].type.name, tensors[name].shape[0]) for name in names)

@@ -80,11 +80,14 @@ class Workload:
                 self._shared_bytes += nbytes
                 self._layer_flops += 2 * values
 
+    def weight_bytes(self, users: int) -> float:
+        """That one step reads, where each token picks its experts at random."""
+        return self._shared_bytes + (1 - (1 - self._expert_share) ** users) * self._expert_bytes
+
     def decode_rate(self, device: Device, users: int, context: int) -> float:
-        """Tokens a second over all users, where each token picks its experts at random."""
-        touched = 1 - (1 - self._expert_share) ** users
+        """Tokens a second over all users."""
         per_user = 2 * self.state_bytes + context * self.kv_bytes_per_token
-        nbytes = self._shared_bytes + touched * self._expert_bytes + users * per_user
+        nbytes = self.weight_bytes(users) + users * per_user
         flops = users * (self._layer_flops + self._head_flops)
         return users / max(nbytes / device.bytes_per_second, flops / device.flops)
 

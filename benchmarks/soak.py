@@ -17,12 +17,9 @@ import math
 import os
 import random
 import re
-import socket
-import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -32,9 +29,12 @@ from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.projector import TowerShape, write_projector
+from benchmarks.servers import NAME, serving
 from benchmarks.synthetic import MODELS, synthetic_file
 
-_NAME, _LONGEST_REPLY, _PATIENCE = "model", 128, 900
+_LONGEST_REPLY, _PATIENCE = 128, 900
+# Reading the memory takes vLLM's development routes.
+_ENVIRONMENT = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_COMPUTE_NANS_IN_LOGITS": "1"}
 _GREEDY, _SAMPLED = {"temperature": 0}, {"temperature": 1, "top_p": 0.9, "top_k": 40}
 _IMAGE_SIZES = ((32, 32), (224, 224), (336, 200), (97, 451), (512, 384), (640, 640))
 _ALLOWED_GROWTH = {"GPU tensors": 0.01, "GPU memory reserved": 0.05, "Host memory": 0.05}
@@ -76,7 +76,7 @@ class Load:
 
     async def _request(self) -> None:
         route, body = self._chat() if self.images and self.random.random() < 0.2 else self._completion()
-        body |= {"model": _NAME, "max_tokens": self.random.randint(1, _LONGEST_REPLY), "ignore_eos": True}
+        body |= {"model": NAME, "max_tokens": self.random.randint(1, _LONGEST_REPLY), "ignore_eos": True}
         body |= self.random.choice([_GREEDY, _SAMPLED])
         chance = self.random.random()
         if chance < 0.05:  # while it waits, or during its prompt
@@ -193,33 +193,6 @@ async def soak(url: str, server: psutil.Process, log: Path, options: argparse.Na
     return rows
 
 
-@contextlib.contextmanager
-def serving(model: str, flags: list[str], log: Path) -> Iterator[tuple[str, psutil.Process]]:
-    """On the loopback interface only, since reading the memory takes vLLM's development routes."""
-    with socket.create_server(("127.0.0.1", 0)) as reservation:
-        port = reservation.getsockname()[1]
-    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model, *flags]
-    command += ["--host", "127.0.0.1", "--port", str(port), "--served-model-name", _NAME]
-    command += ["--worker-extension-cls", "benchmarks.soak.Meter", "--disable-uvicorn-access-log"]
-    environment = os.environ | {"VLLM_SERVER_DEV_MODE": "1", "VLLM_COMPUTE_NANS_IN_LOGITS": "1"}
-    with log.open("w") as output:
-        process = subprocess.Popen(
-            command, env=environment, stdout=output, stderr=output, cwd=Path(__file__).parents[1]
-        )
-    try:
-        while "Application startup complete" not in log.read_text(errors="replace"):
-            if process.poll() is not None:
-                sys.exit(f"The server did not start: see {log}")
-            time.sleep(1)
-        time.sleep(1)  # it listens only after it has said so
-        yield f"http://127.0.0.1:{port}", psutil.Process(process.pid)
-    except (httpx.TransportError, TimeoutError) as error:
-        sys.exit(f"The server died, or still runs requests that were dropped ({error!r}): see {log}")
-    finally:
-        process.terminate()
-        process.wait()
-
-
 def reference_for(model: str, images: bool, scratch: Path) -> str:
     if model not in MODELS:
         return os.path.abspath(model) if os.path.exists(model) else model
@@ -246,8 +219,12 @@ def main() -> None:
     print(f"The server's log is {log}", file=sys.stderr)
     with tempfile.TemporaryDirectory() as scratch:
         model = reference_for(options.model, options.images, Path(scratch))
-        with serving(model, flags, log) as (url, server):
-            rows = asyncio.run(soak(url, server, log, options))
+        flags += ["--worker-extension-cls", "benchmarks.soak.Meter"]
+        with serving(model, flags, log, _ENVIRONMENT) as (url, server):
+            try:
+                rows = asyncio.run(soak(url, server, log, options))
+            except (httpx.TransportError, TimeoutError) as error:
+                sys.exit(f"The server died, or still runs requests that were dropped ({error!r}): see {log}")
     print(f"| After {options.seconds:.0f} s of {options.clients} clients | Found | |\n|---|---|---|")
     for row in rows:
         print(f"| {row.what} | {row.found} | {'' if row.passes else 'FAILS'} |")

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import json
+import re
 import statistics
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -11,7 +12,16 @@ from typing import Any, NamedTuple
 
 PROMPT_TOKENS = 128
 WARM_STEPS, PROFILED_STEPS = 8, 8
+ROUTED_USERS = 16
 _WINDOWS, _PREFILLS = 4, 4
+KINDS = {
+    "Matmuls": "gguf_mat|humming|nvjet|splitK|gemm|gemv",
+    "Dequantizing": "gguf_dequantize",
+    "Summing parts, activation, reordering": "gguf_sum|gguf_prepare|act_and_mul|mul_silu",
+    "Attention and recurrence": "flash|gdn|delta|conv|chunk|merge_16|recompute",
+    "Norms and the rest": "",
+}
+"""A kernel is of the first kind whose pattern its name has."""
 
 
 class Share(NamedTuple):
@@ -75,6 +85,34 @@ def prefill_seconds(llm: Any, tokens: int) -> float:
     return min(times)
 
 
+def distinct_experts(llm: Any) -> float | None:
+    """How many experts a layer uses in one step of `ROUTED_USERS`. Random weights may favour a few.
+
+    A CUDA graph runs no hooks, so each user's text is read again as a prompt, whose last token counts. Nor does a
+    compiled model, for which this is None.
+    """
+    from vllm import SamplingParams
+
+    chosen, top = collections.defaultdict(set), llm.llm_engine.model_config.hf_text_config.num_experts_per_tok
+
+    def note(block: Any, inputs: tuple[Any, ...]) -> None:
+        chosen[block].update((block.gate.weight @ inputs[0][-1].to(block.gate.weight.dtype)).topk(top).indices.tolist())
+
+    def watch(model: Any) -> list[Any]:
+        return [block.register_forward_pre_hook(note) for block in model.modules() if hasattr(block, "shared_expert")]
+
+    prompts = [_prompt(user, PROMPT_TOKENS) for user in range(ROUTED_USERS)]
+    settings = SamplingParams(temperature=0, max_tokens=64, ignore_eos=True, detokenize=False)
+    results = llm.generate(prompts, settings, use_tqdm=False)
+    (hooks,), settings.max_tokens = llm.apply_model(watch), 1
+    for result in results:
+        text = [*result.prompt_token_ids, *result.outputs[0].token_ids]
+        llm.generate({"prompt_token_ids": text}, settings, use_tqdm=False)
+    for hook in hooks:
+        hook.remove()
+    return statistics.mean(map(len, chosen.values())) if chosen else None
+
+
 def profile(work: Callable[[], None], steps: int, trace: Path) -> list[Share]:
     """The GPU's share of each of the `steps` that `work` takes. The whole trace is left in `trace`."""
     import torch
@@ -99,3 +137,11 @@ def shares(events: Iterable[dict[str, Any]], steps: int) -> list[Share]:
         busy_until = end
     rows = [Share(name, *(sum(column) / steps for column in zip(*rows, strict=True))) for name, rows in calls.items()]
     return sorted(rows, key=lambda row: -row.microseconds - row.idle_before)
+
+
+def by_kind(rows: Iterable[Share]) -> dict[str, float]:
+    """Microseconds of a step."""
+    totals = dict.fromkeys(KINDS, 0.0)
+    for row in rows:
+        totals[next(kind for kind, pattern in KINDS.items() if re.search(pattern, row.kernel))] += row.microseconds
+    return totals

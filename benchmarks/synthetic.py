@@ -1,13 +1,13 @@
-"""Write a GGUF with a real model's shapes, the types of Q4_K_M and random weights. It is good for timing only.
+"""Write a GGUF with a real model's shapes, a real mix of types and random weights. It is good for timing only.
 
-python -m benchmarks.synthetic qwen35-27b [FILE]
+python -m benchmarks.synthetic qwen35-27b[:IQ4_XS] [FILE]
 """
 
 import argparse
 import math
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -16,6 +16,7 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 from tokenizers.pre_tokenizers import ByteLevel
 
+from benchmarks.mixes import MIXES
 from tools.cache import cached
 
 
@@ -32,6 +33,8 @@ class Shape:
     delta_key_heads: int = 0
     delta_value_heads: int = 0
     experts: int = 0
+    tied: bool = False
+    mix: str = "Q4_K_M"
 
     @property
     def is_hybrid(self) -> bool:
@@ -43,6 +46,7 @@ MODELS = {
     "qwen3-8b": Shape("qwen3", 36, 4096, 12288, 32, 8, 128, 151936),
     "qwen35-27b": Shape("qwen35", 64, 5120, 17408, 24, 4, 256, 248320, 16, 48),
     "qwen35-35b-a3b": Shape("qwen35moe", 40, 2048, 512, 16, 2, 256, 248320, 16, 32, experts=256),
+    "qwen35-4b": Shape("qwen35", 32, 2560, 9216, 16, 4, 256, 248320, 16, 32, tied=True),
 }
 
 
@@ -57,8 +61,7 @@ class Tensor(NamedTuple):
 
 
 _DELTA_HEAD_SIZE, _CONVOLUTION_WIDTH, _ATTENTION_INTERVAL, _EXPERTS_USED = 128, 4, 4, 8
-# Where each block has its fp16 scales, and values that give random codes a mean of 0 and a deviation of 0.02.
-_BLOCK_SCALES = {Type.Q4_K: (0, [8e-5, 6e-4]), Type.Q6_K: (208, [1.5e-5])}
+_MIXED = Type.F16  # stands for the type that the mix will choose
 _POOL_BLOCKS = 262_139  # a prime, so that a tensor's rows differ although its blocks repeat
 _CHAT_TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}<|im_start|>assistant\n"
@@ -66,9 +69,23 @@ _CHAT_TEMPLATE = (
 _MARKERS = ("vision_start", "vision_end", "image_pad", "video_pad", "im_start", "im_end")
 
 
+def shape_of(name: str) -> Shape:
+    """One of `MODELS`, and after a colon perhaps one of `MIXES`."""
+    model, _, mix = name.partition(":")
+    if model not in MODELS or (mix and mix not in MIXES):
+        choices = f"{', '.join(MODELS)}, each with an optional :{', :'.join(MIXES)}"
+        raise argparse.ArgumentTypeError(f"{name} is neither a file nor one of {choices}")
+    return replace(MODELS[model], mix=mix or Shape.mix)
+
+
 def synthetic_file(name: str) -> Path:
-    """One of `MODELS`, written into the cache unless it is there."""
-    return cached(f"synthetic/{name}.gguf", lambda path: write(MODELS[name], path))
+    """Written into the cache unless it is there."""
+    model = shape_of(name)
+    return cached(f"synthetic/{name}.gguf", lambda path: write(model, path))
+
+
+def named_file(name: str) -> Path:
+    return Path(name) if Path(name).is_file() else synthetic_file(name)
 
 
 def write(model: Shape, path: Path, tokenizer: dict[str, Any] | None = None, hollow: bool = False) -> None:
@@ -78,7 +95,7 @@ def write(model: Shape, path: Path, tokenizer: dict[str, Any] | None = None, hol
     for key, value in _hyperparameters(model).items():
         kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
         writer.add_key_value(f"{model.architecture}.{key}", value, kind)
-    writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q4_K_M)
+    writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{model.mix.replace('_XL', '_M')}"])
     if tokenizer is None:
         _add_tokenizer(writer, model)
     for key, value in (tokenizer or {}).items():
@@ -94,7 +111,7 @@ def write(model: Shape, path: Path, tokenizer: dict[str, Any] | None = None, hol
         os.truncate(path, path.stat().st_size + sum(tensor.nbytes + writer.data_alignment for tensor in tensors))
         return
     random = np.random.default_rng(0)
-    pools = {kind: _random_blocks(kind, random) for kind in _BLOCK_SCALES}
+    pools = {kind: _random_blocks(kind) for kind in {tensor.type for tensor in tensors} - {Type.F32}}
     with path.open("ab") as file:
         for tensor in tensors:
             file.write(bytes(-file.tell() % writer.data_alignment))
@@ -105,59 +122,63 @@ def write(model: Shape, path: Path, tokenizer: dict[str, Any] | None = None, hol
 
 
 def list_tensors(model: Shape) -> Iterator[Tensor]:
-    yield Tensor("token_embd.weight", (model.vocabulary, model.hidden), Type.Q4_K)
+    def typed(tensor: Tensor, role: str, index: int = 0) -> Tensor:
+        return tensor._replace(type=Type[MIXES[model.mix](role, index, model.layers)])
+
+    table = (model.vocabulary, model.hidden)
+    yield typed(Tensor("token_embd.weight", table), "output" if model.tied else "token_embd")
     for index in range(model.layers + model.is_hybrid):
         for tensor in _block(model, index):
-            yield tensor._replace(name=f"blk.{index}.{tensor.name}")
+            named = tensor._replace(name=f"blk.{index}.{tensor.name}")
+            yield typed(named, tensor.name.removesuffix(".weight"), index) if tensor.type == _MIXED else named
     yield Tensor("output_norm.weight", (model.hidden,))
-    yield Tensor("output.weight", (model.vocabulary, model.hidden), Type.Q6_K)
+    if not model.tied:
+        yield typed(Tensor("output.weight", table), "output")
 
 
 def _block(model: Shape, index: int) -> Iterator[Tensor]:
-    # llama-quantize spends more bits on some tensors of the first and last eighth, and of every third layer between.
-    eighth, is_mtp = model.layers // 8, index == model.layers
-    finer = Type.Q4_K if eighth <= index < 7 * eighth and (index - eighth) % 3 != 2 else Type.Q6_K
+    is_mtp = index == model.layers
     is_delta_net = model.is_hybrid and not is_mtp and (index + 1) % _ATTENTION_INTERVAL
     yield Tensor("attn_norm.weight", (model.hidden,))
-    yield from _delta_net(model, finer) if is_delta_net else _attention(model, finer)
+    yield from _delta_net(model) if is_delta_net else _attention(model)
     yield Tensor("post_attention_norm.weight" if model.is_hybrid else "ffn_norm.weight", (model.hidden,))
     if model.experts:
         yield Tensor("ffn_gate_inp.weight", (model.experts, model.hidden))
-        yield from _feed_forward(model, finer, "_exps", model.experts)
+        yield from _feed_forward(model, "_exps", model.experts)
         yield Tensor("ffn_gate_inp_shexp.weight", (model.hidden,))
-    yield from _feed_forward(model, finer, "_shexp" if model.experts else "")
+    yield from _feed_forward(model, "_shexp" if model.experts else "")
     if is_mtp:
-        yield Tensor("nextn.eh_proj.weight", (model.hidden, 2 * model.hidden), Type.Q4_K)
+        yield Tensor("nextn.eh_proj.weight", (model.hidden, 2 * model.hidden), _MIXED)
         yield from (Tensor(f"nextn.{name}norm.weight", (model.hidden,)) for name in ("e", "h", "shared_head_"))
 
 
-def _attention(model: Shape, finer: Type) -> Iterator[Tensor]:
+def _attention(model: Shape) -> Iterator[Tensor]:
     queries, keys = model.heads * model.head_size, model.kv_heads * model.head_size
     gates = queries if model.is_hybrid else 0
-    yield Tensor("attn_q.weight", (queries + gates, model.hidden), Type.Q4_K)
-    yield Tensor("attn_k.weight", (keys, model.hidden), Type.Q4_K)
-    yield Tensor("attn_v.weight", (keys, model.hidden), finer)
-    yield Tensor("attn_output.weight", (model.hidden, queries), Type.Q4_K)
+    yield Tensor("attn_q.weight", (queries + gates, model.hidden), _MIXED)
+    yield Tensor("attn_k.weight", (keys, model.hidden), _MIXED)
+    yield Tensor("attn_v.weight", (keys, model.hidden), _MIXED)
+    yield Tensor("attn_output.weight", (model.hidden, queries), _MIXED)
     yield from (Tensor(f"attn_{part}_norm.weight", (model.head_size,)) for part in "qk")
 
 
-def _delta_net(model: Shape, finer: Type) -> Iterator[Tensor]:
+def _delta_net(model: Shape) -> Iterator[Tensor]:
     heads = model.delta_value_heads
     values = heads * _DELTA_HEAD_SIZE
     channels = 2 * model.delta_key_heads * _DELTA_HEAD_SIZE + values
-    yield Tensor("attn_qkv.weight", (channels, model.hidden), finer)
-    yield Tensor("attn_gate.weight", (values, model.hidden), Type.Q4_K)
-    yield from (Tensor(f"ssm_{part}.weight", (heads, model.hidden), Type.Q4_K) for part in ("alpha", "beta"))
+    yield Tensor("attn_qkv.weight", (channels, model.hidden), _MIXED)
+    yield Tensor("attn_gate.weight", (values, model.hidden), _MIXED)
+    yield from (Tensor(f"ssm_{part}.weight", (heads, model.hidden), _MIXED) for part in ("alpha", "beta"))
     yield from (Tensor(name, (heads,)) for name in ("ssm_a", "ssm_dt.bias"))
     yield Tensor("ssm_conv1d.weight", (channels, _CONVOLUTION_WIDTH))
     yield Tensor("ssm_norm.weight", (_DELTA_HEAD_SIZE,))
-    yield Tensor("ssm_out.weight", (model.hidden, values), Type.Q4_K)
+    yield Tensor("ssm_out.weight", (model.hidden, values), _MIXED)
 
 
-def _feed_forward(model: Shape, finer: Type, suffix: str, *stack: int) -> Iterator[Tensor]:
+def _feed_forward(model: Shape, suffix: str, *stack: int) -> Iterator[Tensor]:
     for part in ("gate", "up"):
-        yield Tensor(f"ffn_{part}{suffix}.weight", (*stack, model.feed_forward, model.hidden), Type.Q4_K)
-    yield Tensor(f"ffn_down{suffix}.weight", (*stack, model.hidden, model.feed_forward), finer)
+        yield Tensor(f"ffn_{part}{suffix}.weight", (*stack, model.feed_forward, model.hidden), _MIXED)
+    yield Tensor(f"ffn_down{suffix}.weight", (*stack, model.hidden, model.feed_forward), _MIXED)
 
 
 def _hyperparameters(model: Shape) -> dict[str, Any]:
@@ -213,11 +234,11 @@ def _random_floats(tensor: Tensor, random: np.random.Generator) -> np.ndarray:
     return random.normal(centre, spread, tensor.shape).astype(np.float32)
 
 
-def _random_blocks(kind: Type, random: np.random.Generator) -> np.ndarray:
-    blocks = random.integers(256, size=(_POOL_BLOCKS, gguf.GGML_QUANT_SIZES[kind][1]), dtype=np.uint8)
-    start, scales = _BLOCK_SCALES[kind]
-    blocks[:, start : start + 2 * len(scales)] = np.array(scales, np.float16).view(np.uint8)
-    return blocks
+def _random_blocks(kind: Type) -> np.ndarray:
+    from tools.random_weights import BY_NAME, random_rows  # which imports torch
+
+    entry = BY_NAME[kind.name]
+    return random_rows(entry, _POOL_BLOCKS, entry.block_size, size=0.02).numpy()
 
 
 def _write_blocks(file: BinaryIO, pool: np.ndarray, nbytes: int, random: np.random.Generator) -> None:
@@ -231,11 +252,11 @@ def _write_blocks(file: BinaryIO, pool: np.ndarray, nbytes: int, random: np.rand
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("model", choices=MODELS)
+    parser.add_argument("model", help=f"one of {', '.join(MODELS)}, with an optional mix: {', '.join(MIXES)}")
     parser.add_argument("file", nargs="?", type=Path, help="by default, into the cache; the path is printed")
     arguments = parser.parse_args()
     if arguments.file:
-        write(MODELS[arguments.model], arguments.file)
+        write(shape_of(arguments.model), arguments.file)
     print(arguments.file or synthetic_file(arguments.model))
 
 

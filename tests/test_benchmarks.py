@@ -8,18 +8,19 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import engine, stepping, synthetic
+from benchmarks import engine, serving, stepping, synthetic
+from benchmarks.mixes import MIXES
 from benchmarks.projector import TowerShape, write_projector
 from benchmarks.roofline import Device, Workload
 from gguf_core.files import open_model
 from gguf_core.plan import plan_model
 from gguf_core.snapshot import build_snapshot
 from gguf_vision.extension import Vision
-from tests.support import Contents
+from tests.support import Contents, llama_cpp_source
 
 
 def shrunken(name, folder):
-    model = synthetic.MODELS[name]
+    model = synthetic.shape_of(name)
     sizes = {"layers": 4, "hidden": 256, "feed_forward": 256, "heads": 4, "kv_heads": 2, "vocabulary": 1024}
     if model.is_hybrid:
         sizes |= {"delta_key_heads": 2, "delta_value_heads": 6, "experts": min(model.experts, 16)}
@@ -27,15 +28,24 @@ def shrunken(name, folder):
     return folder / f"{name}.gguf"
 
 
-@pytest.mark.parametrize("name", synthetic.MODELS)
+@pytest.mark.parametrize("name", [*synthetic.MODELS, *(f"qwen35-27b:{mix}" for mix in list(MIXES)[1:])])
 def test_synthetic_files_pass_the_audit_and_hold_plausible_weights(name, tmp_path):
     file = shrunken(name, tmp_path)
     assert (build_snapshot(open_model(file), tmp_path) / "tokenizer.json").exists()
     tensors = Contents.read(file).tensors
-    for table in ("token_embd.weight", "output.weight"):
+    for table in tensors.keys() & {"token_embd.weight", "output.weight"}:
         values = tensors[table].values()
         assert abs(values.mean()) < 0.002
         assert values.std() == pytest.approx(0.02, rel=0.1)
+
+
+@pytest.mark.parametrize("mix", ["Q4_K_M", "IQ4_XS", "IQ3_M", "Q8_0"])
+def test_a_mix_has_the_types_that_llama_cpp_records_for_the_27b(mix):
+    schema = (llama_cpp_source() / "tests/snapshots/qwen3.6-27b.schema").read_text()
+    plain, *exceptions = schema.partition(f"[{mix}] ")[2].partition("\n\n")[0].splitlines()
+    tensors = synthetic.list_tensors(synthetic.shape_of(f"qwen35-27b:{mix}"))
+    ours = {t.name: t.type.name for t in tensors if t.type.name not in ("F32", plain.upper()) and ".64." not in t.name}
+    assert ours == {name: kind.upper() for name, kind in map(str.split, exceptions)}
 
 
 def test_one_user_is_bound_by_reading_all_but_the_embedding(tmp_path):
@@ -80,6 +90,15 @@ def test_the_engine_benchmark_prints_the_cost_of_a_step_with_drafts(tmp_path):
     cost = 2.5 * plain["decode"]["2"] / drafting["decode"]["2"]
     assert f"| ours+mtp | {drafting['decode']['2']:,.0f} (a step: {cost:.2f}x) |" in table
     assert "not measured" in table
+
+
+@pytest.mark.slow
+def test_the_serving_benchmark_times_starts_and_clients(tmp_path):
+    flags = ["--enforce-eager", "--kv-cache-memory-bytes", "1G", "--gpu-memory-utilization", "0.04"]
+    found = serving.measure(shrunken("qwen3-8b", tmp_path), ["ours"], [2], flags)["ours"]
+    assert found["cold_seconds"] > found["compile_seconds"] >= 0
+    assert found["warm_seconds"] > 0
+    assert min(found["clients"][2].values()) > 0
 
 
 def test_the_synthetic_projector_fits_a_synthetic_model(tmp_path):

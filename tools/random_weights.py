@@ -61,12 +61,11 @@ def _rms_at_unit_scale(entry: Format) -> float:
     return exact(_blocks(entry, 64, 1.0, torch.Generator().manual_seed(0)), entry).square().mean().sqrt().item()
 
 
-def random_rows(entry: Format, *shape: int, seed: int = 0, device: str = "cpu") -> torch.Tensor:
-    """The bytes of a tensor of this shape, with weights of about 0.05. Every code and table entry is as likely."""
+def random_rows(entry: Format, *shape: int, seed: int = 0, device: str = "cpu", size: float = 0.05) -> torch.Tensor:
+    """The bytes of a tensor of this shape, with weights of about `size`. Every code and table entry is as likely."""
     generator = torch.Generator(device).manual_seed(seed)
     if entry.is_float:
-        return (
-            (torch.randn(shape, generator=generator, device=device) / 20).to(FLOAT_TYPES[entry.name]).view(torch.uint8)
-        )
-    blocks = _blocks(entry, math.prod(shape) // entry.block_size, 0.05 / _rms_at_unit_scale(entry), generator)
+        values = torch.randn(shape, generator=generator, device=device) * size
+        return values.to(FLOAT_TYPES[entry.name]).view(torch.uint8)
+    blocks = _blocks(entry, math.prod(shape) // entry.block_size, size / _rms_at_unit_scale(entry), generator)
     return blocks.view(*shape[:-1], -1)

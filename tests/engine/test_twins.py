@@ -1,10 +1,11 @@
 """Quantized files match their dense twins through vLLM. On a GPU they also run on our kernels, at the file's size."""
 
 import pytest
+import torch
 
 from gguf_core.files import open_model
 from gguf_core.plan import plan_model
-from tests.engine.references import assert_matches, twin_checkpoint
+from tests.engine.references import assert_matches, engine_logprobs, logprobs, twin_checkpoint
 from tests.engine.running import ON_GPU, best_dtype, probe
 from tests.support import mixed_file, model_file, smollm2
 
@@ -54,3 +55,17 @@ def test_a_quantized_file_matches_its_dense_twin(family, kind, tmp_path):
 @pytest.mark.gpu
 def test_a_real_model_runs_on_our_kernels(tmp_path):
     assert_stays_quantized(probe(smollm2(), tmp_path), smollm2())
+
+
+@slow
+@pytest.mark.parametrize("kind", ["Q4_K_M", *(pytest.param(kind, marks=pytest.mark.gpu) for kind in ("Q8_0", "IQ3_S"))])
+def test_a_real_model_has_the_perplexity_of_its_twin(kind, tmp_path):
+    findings = probe(smollm2(kind), tmp_path, script="perplexity", max_num_seqs=16, dtype=best_dtype("llama"))
+    twin = twin_checkpoint(smollm2(kind), tmp_path / "twin")
+    for phase in ("prefill", "decode"):
+        scored = {"sequences": findings[phase]}
+        pairs = zip(findings[phase], logprobs(twin, scored), strict=True)
+        exact = [table.gather(1, ids[1:, None])[-len(chosen) :, 0] for (ids, chosen), table in pairs]
+        ours, expected = (torch.cat(parts).mean().neg().exp().item() for parts in (engine_logprobs(scored), exact))
+        print(f"Perplexity in {phase}: {ours:.3f}, against {expected:.3f}")
+        assert ours == pytest.approx(expected, rel=0.005)

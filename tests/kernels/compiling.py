@@ -87,7 +87,7 @@ def main(card_name, *layers):
             code = kernel.asm["ptx" if card.capability else "amdgcn"]
             facts = {"registers": kernel.n_regs, "spilled": kernel.n_spills, "shared": kernel.metadata.shared}
             facts["tensor_cores"] = bool(re.search(r"mma\.sync|wgmma\.|v_mfma", code))
-            print(json.dumps({"name": kernel.name, "variant": variant[-80:], **facts}), flush=True)
+            sys.stdout.write(json.dumps({"name": kernel.name, "variant": variant[-80:], **facts}) + "\n")
         return kernel
 
     triton.JITFunction.run = compile_only

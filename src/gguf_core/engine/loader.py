@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import time
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -150,7 +151,7 @@ def _dense_weights(model: torch.nn.Module, weights: Iterable[Weight], layers: It
 
 def _compile_kernels(layers: Iterable[PackedLayer]) -> None:
     """An offloaded layer that is copied in for each step is copied in for this too, one at a time."""
-    device, resident = torch.device(current_platform.device_type), []
+    device, resident, start = torch.device(current_platform.device_type), [], time.perf_counter()
     for layer, method in layers:
         if all(parameter.device.type == device.type for parameter in layer.parameters()):
             resident.append((layer, method))
@@ -158,6 +159,7 @@ def _compile_kernels(layers: Iterable[PackedLayer]) -> None:
             with device_loading_context(layer, device):
                 _warm_up([(layer, method)])
     _warm_up(resident)
+    logger.info("The GGUF kernels were ready in %.1f s", time.perf_counter() - start)
 
 
 def _warm_up(layers: Iterable[PackedLayer]) -> None:

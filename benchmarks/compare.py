@@ -1,0 +1,87 @@
+"""The whole comparison with Humming, as JSON. It takes a card of 80 GB, 64 GB of free disk and about 15 minutes.
+
+python -m benchmarks.compare [--only mixes serving] [--json FILE]
+
+Each part replaces its own in the file as soon as it is done. `benchmarks.report` writes the docs from that file.
+"""
+
+import argparse
+import json
+import sys
+import tempfile
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from benchmarks import engine, serving, stepping, synthetic
+from benchmarks.roofline import Device
+
+FIGURES = Path(__file__).with_name("figures.json")
+SERVED_MODEL = "qwen3-8b"
+
+
+class Run(NamedTuple):
+    """Engines whose files are on the disk together."""
+
+    sides: dict[str, tuple[str, ...]]
+    users: tuple[int, ...]
+    prefill: int = 0
+
+
+RUNS = {
+    "plain": [Run(dict.fromkeys(synthetic.MODELS, ("ours", "humming")), (1, 4, 16, 64), 4096)],
+    "mtp": [Run(dict.fromkeys(["qwen35-27b", "qwen35-35b-a3b"], ("ours+mtp", "humming+mtp")), (1, 4, 16))],
+    "mixes": [
+        Run({f"qwen35-27b:{mix}": ("ours",) for mix in ("Q4_K_XL", "IQ4_XS", "Q8_0")}, (1, 4)),
+        Run({"qwen35-27b:IQ3_M": ("ours",), "qwen35-27b": ("bf16",)}, (1, 4)),
+    ],
+}
+
+
+def _time_engines(run: Run, device: Device, scratch: Path) -> Iterator[dict[str, Any]]:
+    def write(model: str) -> Path:
+        needs_weights = any(side.startswith("ours") for side in run.sides[model])
+        synthetic.write(synthetic.shape_of(model), file := scratch / f"{model}.gguf", hollow=not needs_weights)
+        return file
+
+    options = engine.Options(run.users, prefill=run.prefill, profile=scratch)
+    with ThreadPoolExecutor() as pool:
+        files = list(pool.map(write, run.sides))
+    engines = [engine.Engine(file, side) for file in files for side in run.sides[file.stem]]
+    for result in (*engine.measure(engines, options), *(engine.roofline(file, device, options) for file in files)):
+        if not result.decode:
+            print(f"{result.model} failed on {result.side}", file=sys.stderr)
+        yield asdict(result) | {"profiles": {name: stepping.by_kind(rows) for name, rows in result.profiles.items()}}
+
+
+def _measure(part: str, device: Device) -> Any:
+    if part == "serving":
+        with tempfile.TemporaryDirectory() as scratch:
+            synthetic.write(synthetic.shape_of(SERVED_MODEL), file := Path(scratch, "model.gguf"))
+            return serving.measure(file, list(serving.SIDES), serving.CLIENTS, serving.ROOMY)
+    results: list[dict[str, Any]] = []
+    for run in RUNS[part]:
+        with tempfile.TemporaryDirectory() as scratch:
+            results += _time_engines(run, device, Path(scratch))
+    return results
+
+
+def main() -> None:
+    parts = [*RUNS, "serving"]
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--json", type=Path, default=FIGURES)
+    options = parser.parse_args()
+    device, figures = Device.measure(), json.loads(options.json.read_text()) if options.json.exists() else {}
+    setup = asdict(device) | {"versions": {name: version(name) for name in ("vllm", "torch", "triton")}}
+    for part in options.only:
+        figures[part] = {"setup": setup, "results": _measure(part, device)}
+        rounded = json.loads(json.dumps(figures), parse_float=lambda text: round(float(text), 2))
+        options.json.write_text(json.dumps(rounded, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,102 @@
+"""Through `vllm serve`: the time from the command to the first token, and `vllm bench serve`, beside Humming.
+
+python -m benchmarks.serving qwen3-8b [--clients 1 8] [--sides ours] [-- FLAGS OF vllm serve]
+
+The rival loads a real checkpoint of the file's shapes. The cold starts run side by side, each with empty caches. The
+warm ones take turns, with the files in the page cache.
+"""
+
+import argparse
+import contextlib
+import json
+import re
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import httpx
+
+from benchmarks import rivals
+from benchmarks.servers import NAME, serving
+from benchmarks.synthetic import named_file
+
+SIDES = {"ours": [], "humming": ["--linear-backend", "humming"]}
+CLIENTS = (1, 8, 32, 128)
+ROOMY = ("--max-num-seqs", "128", "--kv-cache-memory-bytes", "22G", "--gpu-memory-utilization", "0.3")
+"""Two servers of an 8B fit on a card of 80 GB, and neither has to make a request wait for memory."""
+PROMPT_TOKENS, REPLY_TOKENS, SPREAD = 512, 128, 0.8
+_CACHES = ("VLLM_CACHE_ROOT", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "HUMMING_CACHE_DIR", "CUDA_CACHE_PATH")
+_COMPILED = re.compile(r"GGUF kernels were ready in ([\d.]+) s")
+
+
+@contextlib.contextmanager
+def _answering(model: Path, flags: Sequence[str], folder: Path) -> Iterator[tuple[str, float]]:
+    """A server's address, and the seconds from its command to its first token."""
+    caches, start = {name: str(folder / name) for name in _CACHES}, time.perf_counter()
+    with serving(str(model), flags, folder / "server.log", caches) as (url, _):
+        body = {"model": NAME, "prompt": [5, 6, 7], "max_tokens": 1}
+        httpx.post(f"{url}/v1/completions", json=body, timeout=None, trust_env=False).raise_for_status()
+        yield url, time.perf_counter() - start
+
+
+def _under_load(url: str, tokenizer: Path, clients: int, seed: int) -> dict[str, float]:
+    """`vllm bench serve`, in this process, since importing vLLM takes longer than a run."""
+    from vllm.benchmarks import serve
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    requests = 4 * clients + 4
+    flags = f"--base-url {url} --model {NAME} --dataset-name random --ignore-eos --temperature 0 --disable-tqdm"
+    flags += f" --random-input-len {PROMPT_TOKENS} --random-output-len {REPLY_TOKENS} --random-range-ratio {SPREAD}"
+    flags += f" --num-prompts {requests} --max-concurrency {clients} --seed {seed}"
+    serve.add_cli_args(parser := FlexibleArgumentParser())
+    with contextlib.redirect_stdout(sys.stderr):
+        found = serve.main(parser.parse_args([*flags.split(), "--tokenizer", str(tokenizer)]))
+    if found["completed"] != requests:
+        raise RuntimeError(f"{url} answered {found['completed']} of {requests} requests")
+    return {name: round(found[name], 2) for name in ("output_throughput", "p99_itl_ms", "p99_tpot_ms", "p99_ttft_ms")}
+
+
+def measure(file: Path, sides: Sequence[str], clients: Sequence[int], flags: Sequence[str]) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as name, contextlib.ExitStack() as servers:
+        scratch, found = Path(name), {side: dict[str, Any]() for side in sides}
+        for folder in ("checkpoint", *sides):
+            (scratch / folder).mkdir()
+        rivals.write_int4_checkpoint(file, scratch / "checkpoint")
+
+        def start(side: str) -> contextlib.AbstractContextManager[tuple[str, float]]:
+            model = file.resolve() if side == "ours" else scratch / "checkpoint"
+            return _answering(model, ["--max-model-len", "2048", *SIDES[side], *flags], scratch / side)
+
+        def start_cold(side: str) -> None:
+            with start(side) as (_, found[side]["cold_seconds"]):
+                compiled = _COMPILED.findall((scratch / side / "server.log").read_text(errors="replace"))
+                found[side]["compile_seconds"] = sum(map(float, compiled))
+
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(start_cold, sides))
+        urls = {}
+        for side in sides:
+            urls[side], found[side]["warm_seconds"] = servers.enter_context(start(side))
+            _under_load(urls[side], scratch / "checkpoint", min(8, max(clients)), seed=0)  # for vLLM's late kernels
+        for count in clients:
+            for side, url in urls.items():
+                found[side].setdefault("clients", {})[count] = _under_load(url, scratch / "checkpoint", count, count)
+    return found
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("model", type=named_file, help="a GGUF file without experts, or the name of a synthetic one")
+    parser.add_argument("flags", nargs="*", default=ROOMY, help=f"for vllm serve, in place of {' '.join(ROOMY)}")
+    parser.add_argument("--sides", nargs="+", choices=SIDES, default=list(SIDES))
+    parser.add_argument("--clients", nargs="+", type=int, default=CLIENTS)
+    options = parser.parse_intermixed_args()
+    print(json.dumps(measure(options.model, options.sides, options.clients, options.flags), indent=1))
+
+
+if __name__ == "__main__":
+    main()
