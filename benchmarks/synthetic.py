@@ -47,6 +47,7 @@ MODELS = {
     "qwen35-27b": Shape("qwen35", 64, 5120, 17408, 24, 4, 256, 248320, 16, 48),
     "qwen35-35b-a3b": Shape("qwen35moe", 40, 2048, 512, 16, 2, 256, 248320, 16, 32, experts=256),
     "qwen35-4b": Shape("qwen35", 32, 2560, 9216, 16, 4, 256, 248320, 16, 32, tied=True),
+    "gemma3-27b": Shape("gemma3", 62, 5376, 21504, 32, 16, 128, 262144, tied=True),
 }
 
 
@@ -61,6 +62,7 @@ class Tensor(NamedTuple):
 
 
 _DELTA_HEAD_SIZE, _CONVOLUTION_WIDTH, _ATTENTION_INTERVAL, _EXPERTS_USED = 128, 4, 4, 8
+_LATER_NORMS = {"qwen3": ("ffn",), "gemma3": ("post_attention", "ffn", "post_ffw")}
 _MIXED = Type.F16  # stands for the type that the mix will choose
 _POOL_BLOCKS = 262_139  # a prime, so that a tensor's rows differ although its blocks repeat
 _CHAT_TEMPLATE = (
@@ -141,7 +143,8 @@ def _block(model: Shape, index: int) -> Iterator[Tensor]:
     is_delta_net = model.is_hybrid and not is_mtp and (index + 1) % _ATTENTION_INTERVAL
     yield Tensor("attn_norm.weight", (model.hidden,))
     yield from _delta_net(model) if is_delta_net else _attention(model)
-    yield Tensor("post_attention_norm.weight" if model.is_hybrid else "ffn_norm.weight", (model.hidden,))
+    for norm in _LATER_NORMS.get(model.architecture, ("post_attention",)):
+        yield Tensor(f"{norm}_norm.weight", (model.hidden,))
     if model.experts:
         yield Tensor("ffn_gate_inp.weight", (model.experts, model.hidden))
         yield from _feed_forward(model, "_exps", model.experts)
@@ -197,6 +200,8 @@ def _hyperparameters(model: Shape) -> dict[str, Any]:
         values[f"{prefix}feed_forward_length"] = model.feed_forward
     if model.experts:
         values |= {"expert_count": model.experts, "expert_used_count": _EXPERTS_USED}
+    if model.architecture == "gemma3":
+        values["attention.sliding_window"] = 1024
     if model.is_hybrid:
         values |= {
             "block_count": model.layers + 1,

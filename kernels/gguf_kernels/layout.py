@@ -51,11 +51,11 @@ class Slab:
     start: int
     """In words, as are all sizes here."""
 
-    @property
+    @cached_property
     def tiles(self) -> int:
         return -(-self.rows // TILE_ROWS)
 
-    @property
+    @cached_property
     def steps(self) -> int:
         return -(-self.groups // STEP_GROUPS)
 
@@ -63,12 +63,12 @@ class Slab:
     def blocks(self) -> int:
         return (self.groups - 1 + self.block_phase >> self.block_shift) + 1
 
-    @property
+    @cached_property
     def tile_words(self) -> int:
         bits = self.groups * sum(self.format.planes) + self.blocks * self.format.block_bits
         return -(-bits * TILE_ROWS // 1024) * 32  # whole cache lines
 
-    @property
+    @cached_property
     def expert_words(self) -> int:
         return self.tiles * self.tile_words
 
@@ -77,7 +77,7 @@ class Slab:
         """Whether the last step is short."""
         return self.groups % STEP_GROUPS != 0
 
-    @property
+    @cached_property
     def block_per_group(self) -> bool:
         """Whether the groups of one step may need different block fields."""
         return self.format.block_bits > 0 and (1 << self.block_shift | self.block_phase) % STEP_GROUPS != 0

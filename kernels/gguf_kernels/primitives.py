@@ -225,3 +225,16 @@ def prefetch(start: tl.tensor, size: tl.tensor) -> None:
         False,
         1,
     )
+
+
+@triton.jit
+def discard(line: tl.tensor, wanted: tl.tensor) -> None:
+    """Let L2 drop each `wanted` line of 128 bytes, and not write it to memory. Only a hint, so it needs no twin."""
+    tl.inline_asm_elementwise(
+        "{ .reg .pred drop; setp.ne.s32 drop, $2, 0; @drop discard.global.L2 [$1], 128; mov.b32 $0, 0; }",
+        "=r,l,r",
+        [line, wanted.to(tl.int32)],
+        tl.int32,
+        False,
+        1,
+    )

@@ -65,11 +65,11 @@ KERNELS = {
 def _launch(
     weight: PackedWeight, slab: Slab, out: torch.Tensor, first: int, ids: torch.Tensor | None = None, expert: int = 0
 ) -> None:
-    device = out.device
+    device, count = out.device, out.shape[0]
     reader = Reader.of(slab, Halves(bf16=False, ptx=card_of(device).ptx))
     first_line, *geometry = slab_arguments(slab)
-    KERNELS[reader.halves.ptx][(triton.cdiv(len(out), PROGRAM_ROWS) * slab.steps,)](
-        *(weight.data, codebook(slab.format, device), ids, out, weight.layout.width, len(out), first, slab.rows),
+    KERNELS[reader.halves.ptx][(-(-count // PROGRAM_ROWS) * slab.steps,)](
+        *(weight.data, codebook(slab.format, device), ids, out, weight.layout.width, count, first, slab.rows),
         *(first_line + expert * slab.expert_words // 32, *geometry),
         *(reader, heads_of(weight.layout), PROGRAM_ROWS),
     )
@@ -78,7 +78,7 @@ def _launch(
 def unpack_rows(weight: PackedWeight, first_row: int, out: torch.Tensor, expert: int = 0) -> None:
     """Fill `out` with the weight's rows from `first_row` on."""
     for slab in weight.layout.slabs:
-        start, stop = max(first_row, slab.first_row), min(first_row + len(out), slab.first_row + slab.rows)
+        start, stop = max(first_row, slab.first_row), min(first_row + out.shape[0], slab.first_row + slab.rows)
         if start < stop:
             _launch(weight, slab, out[start - first_row : stop - first_row], start - slab.first_row, expert=expert)
 

@@ -11,11 +11,30 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from gguf_kernels.device import card_of
 from gguf_kernels.formats.codes import Words
 from gguf_kernels.layout import Slab
-from gguf_kernels.primitives import await_inputs
+from gguf_kernels.primitives import await_inputs, discard
 from gguf_kernels.product import tuning
 from gguf_kernels.product.results import part_slot, sum_parts, write
 from gguf_kernels.product.tiling import Tiling
 from gguf_kernels.product.work import divide, first_unit, locate, sharers
+
+
+@triton.jit
+def _forget(
+    Parts: tl.tensor,
+    first: tl.tensor,
+    last: tl.tensor,
+    most_others: tl.tensor,
+    TOKENS: tl.constexpr,
+    SLICE: tl.constexpr,
+) -> None:
+    """Once read, parts are of no use. Writing them to memory would slow whichever kernel pushes them out of L2."""
+    if SLICE.overlap:
+        tl.debug_barrier()
+        line = tl.arange(0, SLICE.tokens * SLICE.rows // 32)[None, None, :] * 32
+        for batch in range(0, most_others + 1, 4):
+            other = batch + tl.arange(0, 4)[:, None, None]
+            slot = 2 * (first + other) + (other == 0)
+            discard(Parts + slot * (SLICE.rows * TOKENS) + line, (first + other <= last) & (first < last))
 
 
 @triton.jit(do_not_specialize=["tokens", "steps", "programs", "waits"])
@@ -55,6 +74,7 @@ def gguf_sum_parts(
         column = first_row + row_tile * ROWS
         output, bias = (Y + column, y_stride, rows - row_tile * ROWS), None if Bias is None else Bias + column
         write(sum_parts(slot, first, last, ROWS * TOKENS, SLICE), output, bias, origin + skipped, tokens, SLICE)
+        _forget(Parts + skipped * ROWS, first, last, last - first, TOKENS, SLICE)
     if SLICE.overlap:
         gdc_wait()
 
@@ -88,6 +108,7 @@ def read_tiles(
         for offset in tl.static_range(2):
             held = live & (first + batch + offset <= last)
             part += tl.load(at + 2 * (batch + offset) * ROWS * TOKENS, mask=held, other=0.0, cache_modifier=".cg")
+    _forget(Parts + origin % TOKENS * ROWS, first, last, most_others, TOKENS, SLICE)
     return whole + part.reshape(PAIRS, part.shape[1] * ROWS // 16, 8, 2, 2).permute(0, 4, 1, 3, 2).reshape(whole.shape)
 
 
