@@ -56,8 +56,16 @@ def token_tile(card: Card, layout: Layout, tokens: int) -> int:
     return 128 if tile == 256 and -tokens % 256 >= 128 and tokens < 1024 else tile
 
 
+def _suits_matvec(card: Card, layout: Layout) -> bool:
+    """Its whole rows divide unevenly. Where decoding is the limit and not memory, that may cost more than a launch."""
+    rows_each = layout.rows / card.multiprocessors
+    surplus = -rows_each % _matvec_tiling(card, layout).rows * layout.width
+    is_narrow = any(slab.format.block_bytes * 8 < 4.5 * slab.format.block_size for slab in layout.slabs)
+    return card.ptx and not _has_floats(layout) and not (is_narrow and surplus > 75_000)
+
+
 def dense_token_tile(card: Card, layout: Layout, tokens: int) -> int:
-    uses_matvec = tokens <= MATVEC_TOKENS and card.ptx and not _has_floats(layout)
+    uses_matvec = tokens <= MATVEC_TOKENS and _suits_matvec(card, layout)
     return MATVEC_TOKENS if uses_matvec else token_tile(card, layout, tokens)
 
 
@@ -114,10 +122,11 @@ def uses_warpgroups(card: Card, layout: Layout, tile: int) -> bool:
     return card.is_hopper and not _has_floats(layout) and tile >= (32 if size >= 600 else 64 if size >= 90 else 128)
 
 
-def _matvec_tiling(rows_each: float, steps: int) -> Tiling:
-    """The fewest rows with which all programs run at once, given the layer's rows for each multiprocessor."""
+def _matvec_tiling(card: Card, layout: Layout) -> Tiling:
+    """The fewest rows with which all programs run at once."""
+    rows_each = layout.rows / card.multiprocessors
     rows = 8 if rows_each <= 24 else 16 if rows_each <= 48 else 32
-    warps = 8 if rows_each <= 64 and steps >= 24 else 4
+    warps = 8 if rows_each <= 64 and layout.width >= 3072 else 4
     return Tiling("matvec", rows, MATVEC_TOKENS, warps, registers=128 if rows == 32 else 80)
 
 
@@ -125,7 +134,7 @@ def tiling(card: Card, layout: Layout, slab: Slab, tile: int, routed: bool) -> T
     if not card.ptx:
         return Tiling("portable", 64, tile, 4)
     if tile == MATVEC_TOKENS:
-        choice = _matvec_tiling(layout.rows / card.multiprocessors, slab.steps)
+        choice = _matvec_tiling(card, layout)
     elif uses_warpgroups(card, layout, tile):
         # Slabs run side by side, and programs of two sizes would leave gaps that the larger ones do not fit.
         light = all(_is_light(each.format) for each in layout.slabs)
