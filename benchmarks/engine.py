@@ -12,7 +12,6 @@ random, such that a step yields 2.5 tokens on average: the acceptance is set, no
 import argparse
 import contextlib
 import json
-import math
 import multiprocessing
 import os
 import sys
@@ -29,6 +28,7 @@ from benchmarks import rivals, stepping
 from benchmarks.roofline import Device, Workload, free_bytes
 from benchmarks.synthetic import MODELS, named_file
 from gguf_core.files import open_model
+from gguf_core.memory import dense_bytes
 from gguf_core.plan import plan_model
 
 _GIB = 2**30
@@ -89,17 +89,17 @@ class Engine(NamedTuple):
     def weight_bytes(self) -> int:
         if not self.side.startswith("bf16"):
             return self.file_bytes
-        return 2 * sum(math.prod(tensor.shape) for tensor in open_model(self.file).tensors.values())
+        return dense_bytes(open_model(self.file))
 
     def context(self, options: Options) -> int:
         """The most that a user can reach, with room for the steps taken while the other prompts are read."""
         return stepping.PROMPT_TOKENS + self.step_tokens * (options.tokens + 4 * stepping.WARM_STEPS)
 
     def cache_bytes(self, options: Options) -> int:
-        workload = Workload(plan_model(open_model(self.file)))
+        workload = Workload(open_model(self.file))
         # A hybrid model's page for attention is as large as a third of its state.
-        per_user = (self.step_tokens + 0.5) * workload.state_bytes + self.context(options) * workload.kv_bytes_per_token
-        needed = (max(options.users) + 1) * per_user + 2 * options.prefill * workload.kv_bytes_per_token
+        per_user = (self.step_tokens + 0.5) * workload.state_bytes + workload.cache_bytes(self.context(options))
+        needed = (max(options.users) + 1) * per_user + 2 * options.prefill * workload.cache_bytes(1)
         return max(int(1.1 * needed), 256 << 20)
 
 
@@ -252,7 +252,7 @@ def measure(engines: list[Engine], options: Options) -> Iterator[Result]:
 
 
 def roofline(file: Path, device: Device, options: Options) -> Result:
-    workload, context = Workload(plan_model(open_model(file))), stepping.PROMPT_TOKENS + options.tokens // 2
+    workload, context = Workload(open_model(file)), stepping.PROMPT_TOKENS + options.tokens // 2
     decode = {users: workload.decode_rate(device, users, context) for users in options.users}
     return Result(
         file.stem, "roofline", decode, workload.prefill_rate(device), step_bytes=round(workload.weight_bytes(1))

@@ -53,7 +53,7 @@ def file_bytes(segments: Iterable[tuple[str, int]], width: int) -> int:
 
 @functools.cache
 def stream_rate() -> float:
-    """93% of the card's copy bandwidth, in bytes a microsecond."""
+    """Bytes a microsecond: the figure for a card that has one, or 93% of its copy bandwidth."""
     for card, rate in STREAM_BYTES_PER_MICROSECOND.items():
         if card in torch.cuda.get_device_name():
             return rate
@@ -193,9 +193,12 @@ def _compile(job: tuple[Any, ...]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("tables", nargs="*", default=["formats", "layers", "experts"])
+    kinds = ["formats", "layers", "experts"]
+    parser.add_argument("tables", nargs="*", default=kinds, help=", ".join(kinds))
     parser.add_argument("--workers", type=int, default=4, help="processes that compile ahead, with about 5 GiB each")
     options = parser.parse_args()
+    if unknown := set(options.tables) - set(kinds):
+        parser.error(f"there is no table {unknown.pop()}")
     formats = [Layer(entry.name, ((entry.name, FORMAT_SHAPE[0]),), FORMAT_SHAPE[1]) for entry in QUANTIZED]
     tables: list[tuple[str, str, Sequence[Layer], Sequence[int]]]
     tables = [("formats", "{} x {}".format(*FORMAT_SHAPE), formats, FORMAT_TOKENS)]

@@ -5,7 +5,10 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from gguf_core.plan import Plan
+from gguf_core.families import find_family
+from gguf_core.files import ModelFiles
+from gguf_core.memory import cache_bytes
+from gguf_core.plan import plan_model
 
 
 @dataclass(frozen=True)
@@ -53,18 +56,12 @@ def free_bytes() -> int:
 class Workload:
     """The bytes and the arithmetic of one file's forward pass."""
 
-    def __init__(self, plan: Plan) -> None:
-        config = plan.config
-        layers = config.get("layer_types") or ["full_attention"] * config["num_hidden_layers"]
-        recurrent = layers.count("linear_attention")
-        state_shape = (config.get(f"linear_{key}", 0) for key in ("num_value_heads", "key_head_dim", "value_head_dim"))
-        self.state_bytes: int = recurrent * math.prod(state_shape) * 4
-        self.kv_bytes_per_token: int = (
-            (len(layers) - recurrent) * config["num_key_value_heads"] * config["head_dim"] * 4
-        )
-
+    def __init__(self, model: ModelFiles) -> None:
+        plan = plan_model(model)
+        config = self._config = plan.config
+        self.state_bytes: int = find_family(model).state_bytes(config)
         used = config.get("num_experts_per_tok") or config.get("top_k_experts", 0)
-        self._expert_share = used / config.get("num_experts", 1)
+        self._expert_share = used / plan.experts[0].entry.shape[0] if plan.experts else 0.0
         self._shared_bytes = self._expert_bytes = self._layer_flops = self._head_flops = 0.0
         head = "embed_tokens.weight" if config["tie_word_embeddings"] else "lm_head.weight"
         for name, weight in plan.weights.items():
@@ -80,13 +77,16 @@ class Workload:
                 self._shared_bytes += nbytes
                 self._layer_flops += 2 * values
 
+    def cache_bytes(self, tokens: int) -> int:
+        return cache_bytes(self._config, tokens)
+
     def weight_bytes(self, users: int) -> float:
         """That one step reads, where each token picks its experts at random."""
         return self._shared_bytes + (1 - (1 - self._expert_share) ** users) * self._expert_bytes
 
     def decode_rate(self, device: Device, users: int, context: int) -> float:
         """Tokens a second over all users."""
-        per_user = 2 * self.state_bytes + context * self.kv_bytes_per_token
+        per_user = 2 * self.state_bytes + self.cache_bytes(context)
         nbytes = self.weight_bytes(users) + users * per_user
         flops = users * (self._layer_flops + self._head_flops)
         return users / max(nbytes / device.bytes_per_second, flops / device.flops)

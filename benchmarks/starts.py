@@ -115,19 +115,17 @@ def _peak(work: Callable[[], object]) -> int:
     return peak
 
 
-def load(file: Path, scratch: Path) -> Iterator[Row]:
+def load(file: Path) -> Iterator[Row]:
     """vLLM's model, built and filled in this process. Compiling the kernels is left to the first, untimed load."""
     import torch
-    from vllm import distributed
-    from vllm.config import set_current_vllm_config
     from vllm.engine.arg_utils import EngineArgs
     from vllm.model_executor.model_loader import get_model, get_model_loader
 
+    from tools.ranks import one_process
+
     limits = {"max_model_len": 1024, "max_num_seqs": 4, "gdn_prefill_backend": "triton"}
     config = EngineArgs(model=str(file), skip_tokenizer_init=True, enforce_eager=True, **limits).create_engine_config()
-    with set_current_vllm_config(config):
-        distributed.init_distributed_environment(1, 0, f"file://{scratch}/ranks", 0, "gloo")
-        distributed.initialize_model_parallel()
+    with one_process(config):
         before, samples, done = _private_bytes(), [], threading.Event()
 
         def sample() -> None:
@@ -156,15 +154,16 @@ def _private_bytes() -> int:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--load", help=f"time only the load, of a file or of one of {', '.join(synthetic.MODELS)}")
-    name = parser.parse_args().load
+    parser.add_argument(
+        "--load",
+        type=synthetic.named_file,
+        help=f"time only the load, of a file or of one of {', '.join(synthetic.MODELS)}",
+    )
+    file = parser.parse_args().load
     print("| What | Measured | Target |\n|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
-        if name:
-            rows = load(synthetic.synthetic_file(name) if name in synthetic.MODELS else Path(name), scratch)
-        else:
-            rows = (row for part in (commands, registration, growth) for row in part(scratch))
+        rows = load(file) if file else (row for part in (commands, registration, growth) for row in part(scratch))
         for what, measured, target, unit in rows:
             print(f"| {what} | {measured:.3g} {unit}{', missed' * (measured > target)} | {target} {unit} |", flush=True)
 

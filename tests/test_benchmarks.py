@@ -13,10 +13,10 @@ from benchmarks.mixes import MIXES
 from benchmarks.projector import TowerShape, write_projector
 from benchmarks.roofline import Device, Workload
 from gguf_core.files import open_model
-from gguf_core.plan import plan_model
 from gguf_core.snapshot import build_snapshot
 from gguf_vision.extension import Vision
-from tests.support import Contents, llama_cpp_source
+from tests.support import Contents
+from tools import llama_cpp
 
 
 def shrunken(name, folder):
@@ -41,7 +41,7 @@ def test_synthetic_files_pass_the_audit_and_hold_plausible_weights(name, tmp_pat
 
 @pytest.mark.parametrize("mix", ["Q4_K_M", "IQ4_XS", "IQ3_M", "Q8_0"])
 def test_a_mix_has_the_types_that_llama_cpp_records_for_the_27b(mix):
-    schema = (llama_cpp_source() / "tests/snapshots/qwen3.6-27b.schema").read_text()
+    schema = (llama_cpp.source() / "tests/snapshots/qwen3.6-27b.schema").read_text()
     plain, *exceptions = schema.partition(f"[{mix}] ")[2].partition("\n\n")[0].splitlines()
     tensors = synthetic.list_tensors(synthetic.shape_of(f"qwen35-27b:{mix}"))
     ours = {t.name: t.type.name for t in tensors if t.type.name not in ("F32", plain.upper()) and ".64." not in t.name}
@@ -52,7 +52,7 @@ def test_one_user_is_bound_by_reading_all_but_the_embedding(tmp_path):
     model = open_model(shrunken("qwen3-8b", tmp_path))
     read = sum(tensor.nbytes for name, tensor in model.tensors.items() if name != "token_embd.weight")
     device = Device("made up", bytes_per_second=100 * read, flops=1e18)
-    assert Workload(plan_model(model)).decode_rate(device, users=1, context=0) == pytest.approx(100)
+    assert Workload(model).decode_rate(device, users=1, context=0) == pytest.approx(100)
 
 
 def test_overlapping_kernels_and_gaps_add_up_to_the_step():

@@ -75,7 +75,7 @@ def test_a_type_for_each_part_of_a_matrix_that_the_checkpoint_has_whole(load, na
 
 
 @pytest.mark.parametrize(("name", "activation"), [("qwen35moe", "silu"), ("gemma3", "gelu_tanh")])
-def test_down_projections_take_over_the_activation(load, name, activation):
+def test_down_projections_take_over_their_blocks(load, name, activation):
     model, _ = load(model_file(name, "Q4_K_M"))
     downs = [layer for key, layer in packed_layers(model).items() if key.endswith("down_proj")]
     assert {layer.quant_method.activation for layer in downs} == {activation}

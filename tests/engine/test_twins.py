@@ -59,9 +59,10 @@ def test_a_real_model_runs_on_our_kernels(tmp_path):
 
 
 @slow
-@pytest.mark.parametrize("kind", ["Q4_K_M", *(pytest.param(kind, marks=pytest.mark.gpu) for kind in ("Q8_0", "IQ3_S"))])
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["Q4_K_M", "Q8_0", "IQ3_S"])
 def test_a_real_model_has_the_perplexity_of_its_twin(kind, tmp_path):
-    findings = probe(smollm2(kind), tmp_path, script="perplexity", max_num_seqs=16, dtype=best_dtype("llama"))
+    findings = probe(smollm2(kind), tmp_path, script="perplexity", max_num_seqs=16)
     twin = twin_checkpoint(smollm2(kind), tmp_path / "twin")
     for phase in ("prefill", "decode"):
         scored = {"sequences": findings[phase]}

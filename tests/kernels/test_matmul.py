@@ -152,6 +152,8 @@ def test_the_token_limit_can_be_set(setting, kernel, monkeypatch):
 @pytest.mark.gpu
 @pytest.mark.parametrize("capability", [86, None], ids=["as an sm_86", "portable"])
 def test_the_settings_of_other_cards_are_right_on_this_one(capability, pretend):
+    if capability and torch.version.hip:
+        pytest.skip("ROCm cannot run PTX")
     pretend(capability=capability, multiprocessors=20, shared_bytes=101376)
     weight, values = random_weight([("Q4_K", 2048), ("Q6_K", 512)], 2048, "cuda")
     for tokens in (1, 16, 30, 64, 200):

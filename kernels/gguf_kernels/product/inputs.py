@@ -114,7 +114,10 @@ def aligned(x: torch.Tensor) -> torch.Tensor:
 def prepared(
     x: torch.Tensor, layout: Layout, tile: int, dtype: torch.dtype, activation: str | None = None
 ) -> torch.Tensor:
-    """`x` as `multiply` wants it. With an `activation`, `x` is the gate's columns followed by the up projection's."""
+    """`x` as `multiply` wants it for this `tile`, or in column order for a tile of 0.
+
+    With an `activation`, `x` is the gate's columns followed by the up projection's.
+    """
     card, steps = card_of(x.device), layout.slabs[0].steps
     reorder = tuning.uses_warpgroups(card, layout, tile)
     if activation is None:

@@ -13,7 +13,7 @@ from gguf_kernels.product import portable, results, tensor_cores
 from gguf_kernels.product.work import divide, first_unit, locate, sharers
 from gguf_kernels.tiles import SLAB_ARGUMENTS
 
-NOTHING, ACTIVATIONS, ROUTES = (tl.constexpr(level) for level in range(3))
+NOTHING, INPUTS, ROUTES = (tl.constexpr(level) for level in range(3))
 """What a launch may not read until the kernel before it has finished. Each level includes the one before."""
 
 
@@ -73,7 +73,7 @@ def gguf_matmul(
         held = row_tile * (ROWS // 64)
         line = first_line + (expert * held_tiles + held).to(tl.int64) * tile_lines
         weights = W.to(tl.pointer_type(tl.uint32)) + line * 32, tile_lines * 32, held_tiles - held
-        inputs = X, x_stride, origin, tokens, outputs_per_input, waits_for >= ACTIVATIONS, has_successor != 0
+        inputs = X, x_stride, origin, tokens, outputs_per_input, waits_for >= INPUTS, has_successor != 0
         if TILING.is_portable:
             total = portable.accumulate(inputs, weights, columns, Table, first_step, stop_step, READER, HEADS, TILING)
         else:

@@ -9,7 +9,7 @@ from gguf_kernels.device import CONCURRENT_LAUNCHES, Card, arrival_counters, car
 from gguf_kernels.layout import TILE_ROWS, Layout, Slab
 from gguf_kernels.primitives import Halves
 from gguf_kernels.product import tuning
-from gguf_kernels.product.kernel import ACTIVATIONS, KERNELS, NOTHING, ROUTES
+from gguf_kernels.product.kernel import INPUTS, KERNELS, NOTHING, ROUTES
 from gguf_kernels.product.matvec import gguf_matvec
 from gguf_kernels.product.parts import SharedTiles
 from gguf_kernels.product.tiling import Tiling
@@ -102,7 +102,7 @@ def multiply(
     shared = []  # which also keeps one slab's scratch from being handed to the next
     for index, (slab, (tiling, constants, fits)) in enumerate(zip(layout.slabs, variants, strict=True)):
         turn, has_successor = index % CONCURRENT_LAUNCHES, index + 1 < len(layout.slabs)
-        waits_for = NOTHING if turn else ROUTES if fresh_routes else ACTIVATIONS
+        waits_for = NOTHING if turn else ROUTES if fresh_routes else INPUTS
         source = TensorDescriptor.from_tensor(x, [tile, 128], tiling.ring_layout) if tiling.uses_tma else x
         arguments = (
             *(source, weight.data, out, bias, codebook(slab.format, device)),

@@ -13,7 +13,6 @@ from gguf_core.errors import refusal
 from gguf_core.plan import Weight
 from gguf_core.slicing import Piece, expert_share
 
-_ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "swigluoai")
 _UNSUPPORTED_SETTINGS = ("swiglu_limit", "swiglu_alpha", "swiglu_beta")
 
 
@@ -53,7 +52,7 @@ class GGUFExpertsMethod(PackedMethod, FusedMoEMethodBase):
 
     def _require_supported(self, layer: Any) -> None:
         unsupported = [name for name in _UNSUPPORTED_SETTINGS if getattr(layer, name)]
-        if self.activation not in _ACTIVATIONS:
+        if self.activation not in gguf_kernels.ACTIVATIONS:
             unsupported.append(f"the activation {self.activation}")
         if layer.apply_router_weight_on_input and layer.top_k > 1:
             unsupported.append("weighting the input of more than one expert")

@@ -73,13 +73,9 @@ class PackedMatrix:
         # The format depends on the device that computes, and an offloaded parameter may wait on another.
         # After a deep sleep, the padding holds anything.
         packed, row = self.on(parameter.data.to(self.device).zero_()), 0
+        held = slice(None) if experts is None else slice(experts.start, experts.stop, experts.step)
         for weight, rows in (piece for piece in self.pieces if piece.rows):
-            raw, scales = packed_rows(weight, rows), weight.scales
-            if experts is None:
-                packed.write(raw, row=row, scale=scales[0] if scales else 1.0)
-            else:
-                held = slice(experts.start, experts.stop, experts.step)
-                packed.write(raw[held], row=row, scale=scales[held] if scales else 1.0)
+            packed.write(packed_rows(weight, rows)[held], row=row, scale=weight.scales[held] if weight.scales else 1.0)
             row += len(rows)
         parameter.data.copy_(packed.data)
 
