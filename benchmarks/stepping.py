@@ -15,7 +15,7 @@ WARM_STEPS, PROFILED_STEPS = 8, 8
 ROUTED_USERS = 16
 _WINDOWS, _PREFILLS = 4, 4
 KINDS = {
-    "Matmuls": "gguf_mat|humming|nvjet|splitK|gemm|gemv",
+    "Matmuls": "gguf_mat|humming|nvjet|splitK|gemm(?!a)|gemv",
     "Dequantizing": "gguf_dequantize",
     "Summing parts, activation, reordering": "gguf_sum|gguf_prepare|act_and_mul|mul_silu",
     "Attention and recurrence": "flash|gdn|delta|conv|chunk|merge_16|recompute",

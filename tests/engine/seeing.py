@@ -63,7 +63,9 @@ class Reference:
     @classmethod
     def of_checkpoint(cls, folder, causal):
         def load(dtype):
-            return AutoModelForImageTextToText.from_pretrained(folder, dtype=dtype, attn_implementation="eager")
+            return AutoModelForImageTextToText.from_pretrained(
+                folder, dtype=dtype, attn_implementation="eager", use_kernels=False
+            )
 
         return cls(folder, load, causal)
 
