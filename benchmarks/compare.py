@@ -1,4 +1,4 @@
-"""The whole comparison with Humming, as JSON. It takes a card of 80 GB, 64 GB of free disk and about 15 minutes.
+"""The whole comparison with Humming, as JSON. It takes a card of 80 GB and 64 GB free in TMPDIR.
 
 python -m benchmarks.compare [--only mixes serving] [--json FILE]
 
@@ -7,7 +7,6 @@ Each part replaces its own in the file as soon as it is done. `benchmarks.report
 
 import argparse
 import json
-import sys
 import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -52,8 +51,7 @@ def _time_engines(run: Run, device: Device, scratch: Path) -> Iterator[dict[str,
         files = list(pool.map(write, run.sides))
     engines = [engine.Engine(file, side) for file in files for side in run.sides[file.stem]]
     for result in (*engine.measure(engines, options), *(engine.roofline(file, device, options) for file in files)):
-        if not result.decode:
-            print(f"{result.model} failed on {result.side}", file=sys.stderr)
+        print(engine.table_row(result, options), flush=True)
         yield asdict(result) | {"profiles": {name: stepping.by_kind(rows) for name, rows in result.profiles.items()}}
 
 
@@ -81,6 +79,9 @@ def main() -> None:
         figures[part] = {"setup": setup, "results": _measure(part, device)}
         rounded = json.loads(json.dumps(figures), parse_float=lambda text: round(float(text), 2))
         options.json.write_text(json.dumps(rounded, indent=1) + "\n")
+    timed = (result for part in options.only if part in RUNS for result in figures[part]["results"])
+    if failed := [f"{result['model']} on {result['side']}" for result in timed if not result["decode"]]:
+        parser.exit(1, f"These engines failed, with the errors above: {', '.join(failed)}\n")
 
 
 if __name__ == "__main__":

@@ -3,12 +3,12 @@
 import json
 import subprocess
 import sys
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import pytest
 
-from benchmarks import engine, serving, stepping, synthetic
+from benchmarks import compare, engine, report, serving, stepping, synthetic
 from benchmarks.mixes import MIXES
 from benchmarks.projector import TowerShape, write_projector
 from benchmarks.roofline import Device, Workload
@@ -60,6 +60,44 @@ def test_overlapping_kernels_and_gaps_add_up_to_the_step():
     events = [{"cat": "kernel", "name": name, "ts": start, "dur": length, "args": {}} for name, start, length in spans]
     shares = stepping.shares([{"cat": "cuda_runtime", "ts": -5, "dur": 50}, *events[::-1]], steps=2)
     assert shares == [("matmul", 1, 9, 0), ("norm", 1, 2, 1.5), ("side", 0.5, 0, 0)]
+
+
+def test_a_norm_of_gemma_is_no_gemm():
+    names = ["_gemma_add_rms_norm_quant_kernel", "cutlass_gemm_bf16", "gguf_matvec [320, 1, 1]"]
+    kinds = stepping.by_kind(stepping.Share(name, 1, 2**index, 0) for index, name in enumerate(names))
+    assert (kinds["Norms and the rest"], kinds["Matmuls"]) == (1, 6)
+
+
+def made_up_comparison():
+    """Ours is 1.11x the rival in every cell."""
+
+    def results(run):
+        for model, sides in run.sides.items():
+            for side in (*sides, "roofline"):
+                rate = 111 if side.startswith("ours") else 100
+                result = engine.Result(model, side, dict.fromkeys(run.users, rate), run.prefill and rate, step_bytes=9)
+                yield asdict(result) | {"profiles": {"1": dict.fromkeys(stepping.KINDS, 10 * rate)}}
+
+    def served(factor):
+        clients = {1: {"output_throughput": 100 * factor, "p99_itl_ms": 5 * factor}}
+        return {"warm_seconds": 30 * factor, "cold_seconds": 90, "compile_seconds": 20, "clients": clients}
+
+    parts = {name: [result for run in runs for result in results(run)] for name, runs in compare.RUNS.items()}
+    parts["serving"] = {"ours": served(1.11), "humming": served(1)}
+    setup = asdict(Device("card", 3e12, 8e14)) | {"versions": {"vllm": "0.36.0"}}
+    return json.loads(json.dumps({name: {"setup": setup, "results": found} for name, found in parts.items()}))
+
+
+def test_the_report_shows_misses_in_bold(tmp_path):
+    page = report.page(made_up_comparison())
+    assert "| 1.11 / 1.10 | 1.11 / 1.10 | 1.11 / 1.03 |" in page
+    assert "| **1.11** / 1.12 | 1.11 / 1.10 | 1.11 / 1.05 |" in page
+    assert "| Q8_0 | vLLM on bf16 | 111 (**1.11** / 1.60) | 111 (1.11) |" in page
+    assert "| Tokens a second | 111 / 100 |" in page
+    assert "| With warm caches | **33.3** / 30.0 |" in page
+    assert "| All | 5.55 / 5.00 |" in page
+    report.draw(made_up_comparison(), tmp_path / "chart.svg")
+    assert (tmp_path / "chart.svg").read_text().count(">1.11<") == len(synthetic.MODELS) * len(report.COLUMNS)
 
 
 def test_engines_start_in_groups_that_fit():

@@ -77,11 +77,12 @@ def test_a_gguf_is_no_eagle_head(configure):
     pytest.param("qwen35moe", "Q4_K_M", marks=pytest.mark.slow),
     pytest.param("qwen35moe", "F32", marks=pytest.mark.slow),
 ])  # fmt: skip
-def test_the_layer_stays_quantized_and_allocates_no_table(load, name, kind):
+def test_the_layer_stays_quantized_and_allocates_no_table(load, log, name, kind):
     parameters = dict(load_drafter(load, model_file(name, kind)).named_parameters(remove_duplicate=False))
     assert [parameters.pop(f"{table}.weight").numel() for table in ("model.embed_tokens", "lm_head")] == [0, 0]
     matrices = {p.dtype for key, p in parameters.items() if "norm" not in key and not key.endswith("gate.weight")}
     assert matrices == {torch.bfloat16 if kind == "F32" else torch.uint8}
+    assert "Attempted to load" not in log.text
 
 
 @on_cpu

@@ -170,11 +170,11 @@ def _warm_up(layers: Iterable[PackedLayer]) -> None:
 
 
 def _dense_tensors(model: torch.nn.Module, weights: Iterable[Weight]) -> Iterator[tuple[str, torch.Tensor]]:
-    parameters = {canonical(name): parameter for name, parameter in model.named_parameters()}
+    held = {canonical(name): tensor for name, tensor in (*model.named_buffers(), *model.named_parameters())}
     for weight in weights:
         for name, values in checkpoint_tensors(weight):
-            parameter = parameters.get(canonical(name))
+            target = held.get(canonical(name).removeprefix("mtp."))
             # vLLM warns of each tensor that it has to narrow, and every norm in a GGUF is F32.
-            if parameter is not None and parameter.shape == values.shape:
-                values = values.to(parameter.dtype)
+            if target is not None and target.shape == values.shape:
+                values = values.to(target.dtype)
             yield name, values

@@ -1,0 +1,216 @@
+"""Write the page and the chart of a comparison, from the JSON of `benchmarks.compare`.
+
+python -m benchmarks.report [FILE] [--into FOLDER]
+"""
+
+import argparse
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from benchmarks import serving, stepping
+from benchmarks.compare import FIGURES, RUNS, SERVED_MODEL
+
+Results = dict[tuple[str, str], dict[str, Any]]
+"""By model and side."""
+
+COLUMNS = {"1": "1 user", "4": "4", "16": "16", "64": "64", "prefill": "Prefill"}
+FLAGSHIP = "qwen35-27b"
+TARGETS = {
+    "qwen3-8b": (1.10, 1.10, 1.03, 1.0, 0.95),
+    FLAGSHIP: (1.12, 1.10, 1.05, 1.0, 0.97),
+    "qwen35-35b-a3b": (1.10, 1.05, 1.0, 1.0, 0.95),
+}
+"""Ours over Humming. Any other shape is held to 95% of the 27B's."""
+MTP_TARGETS = {FLAGSHIP: (1.15, 1.15, 1.0)}
+LLAMA_CPP = {
+    "qwen3-8b": (253, 638, 1846, 3951, 10229),
+    FLAGSHIP: (81, 211, 485, 777, 2724),
+    "qwen35-35b-a3b": (220, 495, 855, 1452, 9311),
+}
+"""Commit 0c1e57098 on an H100 80GB HBM3, with flash attention, by `llama-bench` and `llama-batched-bench`."""
+
+
+def _table(titles: Sequence[str], rows: Iterable[Sequence[str]], labels: int = 1) -> str:
+    rule = ["---"] * labels + ["--:"] * (len(titles) - labels)
+    return "\n".join(f"| {' | '.join([*row, *[''] * (len(titles) - len(row))])} |" for row in (titles, rule, *rows))
+
+
+def _against(value: float, target: float | None, digits: int = 2, at_most: bool = False) -> str:
+    """A miss is bold. It is judged before rounding."""
+    text = f"{value:,.{digits}f}"
+    if target is None:
+        return text
+    is_met = value <= target if at_most else value >= target
+    return f"{text if is_met else f'**{text}**'} / {target:,.{digits}f}"
+
+
+def _rates(result: dict[str, Any]) -> list[float]:
+    return [*result["decode"].values(), *([result["prefill"]] if result["prefill"] else [])]
+
+
+def _ratios(ours: dict[str, Any], rival: dict[str, Any]) -> list[float]:
+    return [first / second for first, second in zip(_rates(ours), _rates(rival), strict=True)]
+
+
+def _models(results: Results) -> list[str]:
+    return [model for model, side in results if side == "roofline"]
+
+
+def _speed_rows(results: Results, model: str, ending: str, targets: Sequence[float | None]) -> Iterator[list[str]]:
+    ours, rival = results[model, f"ours{ending}"], results[model, f"humming{ending}"]
+    yield [model, "Ours", *(f"{rate:,.0f}" for rate in _rates(ours))]
+    yield ["", "Humming", *(f"{rate:,.0f}" for rate in _rates(rival))]
+    yield ["", "Ratio / target", *map(_against, _ratios(ours, rival), targets)]
+
+
+def _plain(results: Results) -> Iterator[str]:
+    rows = []
+    for model in _models(results):
+        rows += _speed_rows(results, model, "", TARGETS.get(model) or [0.95 * each for each in TARGETS[FLAGSHIP]])
+        others = {"Roofline": _rates(results[model, "roofline"]), "llama.cpp": LLAMA_CPP.get(model)}
+        rows += [["", name, *(f"{rate:,.0f}" for rate in rates)] for name, rates in others.items() if rates]
+    yield "## Q4_K_M files"
+    yield "![Our speed over Humming's, by model and number of users](comparison.svg)"
+    yield _table(["Model", "Engine", *COLUMNS.values()], rows, labels=2)
+    yield (
+        "llama.cpp's rows are from another run, on an H100 80GB HBM3: commit 0c1e57098, by `llama-bench` and\n"
+        "`llama-batched-bench`, which leave out scheduling and sampling."
+    )
+    for model in _models(results):
+        ours, rival = (results[model, side]["distinct_experts"] for side in ("ours", "humming"))
+        if ours and rival:
+            crowd = f"{stepping.ROUTED_USERS} users"
+            yield f"In a step of {crowd}, a layer of {model} takes {ours:.0f} experts, and Humming's {rival:.0f}."
+    yield "### One step"
+    yield "Milliseconds of the GPU's time, ours / Humming. A kernel counts from the end of those before it."
+    for model in _models(results):
+        yield _profile(model, [results[model, side]["profiles"] for side in ("ours", "humming")])
+
+
+def _profile(title: str, sides: Sequence[dict[str, dict[str, float]]]) -> str:
+    def cell(column: str, *kinds: str) -> str:
+        return " / ".join(f"{sum(map(side[column].__getitem__, kinds)) / 1000:.2f}" for side in sides)
+
+    rows = {**{kind: [kind] for kind in stepping.KINDS}, "All": list(stepping.KINDS)}
+    cells = ([name, *(cell(column, *kinds) for column in sides[0])] for name, kinds in rows.items())
+    return _table([title, *map(COLUMNS.__getitem__, sides[0])], cells)
+
+
+def _mtp(results: Results) -> Iterator[str]:
+    yield "## With MTP\n\nThree drafts a step. The acceptance is set to 2.5 tokens a step, not measured."
+    rows = (_speed_rows(results, model, "+mtp", MTP_TARGETS.get(model, [None] * 3)) for model in _models(results))
+    yield _table(["Model", "Engine", *list(COLUMNS.values())[:3]], (row for each in rows for row in each), labels=2)
+
+
+def _mixes(results: Results, plain: Results) -> Iterator[str]:
+    def bytes_a_second(of: Results, model: str) -> list[float]:
+        return [rate * of[model, "roofline"]["step_bytes"] for rate in _rates(of[model, "ours"])]
+
+    def row(mix: str, what: str, ours: list[float], other: list[float], *targets: float | None) -> list[str]:
+        cells = zip(_rates(results[f"{FLAGSHIP}:{mix}", "ours"]), ours, other, targets, strict=False)
+        return [mix, what, *(f"{rate:,.0f} ({_against(a / b, target)})" for rate, a, b, target in cells)]
+
+    mixed = {mix: _rates(results[f"{FLAGSHIP}:{mix}", "ours"]) for mix in ("IQ4_XS", "IQ3_M", "Q8_0")}
+    moved = bytes_a_second(results, f"{FLAGSHIP}:Q4_K_XL"), bytes_a_second(plain, FLAGSHIP)
+    rows = [row("Q4_K_XL", "Q4_K_M's bytes a second", *moved, 0.93, 0.93)]
+    rows += [row(mix, "Q4_K_M", mixed[mix], _rates(plain[FLAGSHIP, "ours"]), 1, 1) for mix in ("IQ4_XS", "IQ3_M")]
+    rows += [row("Q8_0", "vLLM on bf16", mixed["Q8_0"], _rates(results[FLAGSHIP, "bf16"]), 1.6, None)]
+    yield f"## Other mixes of {FLAGSHIP}\n\nIn brackets is the ratio / target."
+    yield _table(["Mix", "Compared with", "1 user", "4"], rows, labels=2)
+
+
+def _served(found: dict[str, Any]) -> Iterator[str]:
+    ours, rival = found["ours"], found["humming"]
+    figures = {"output_throughput": "Tokens a second", "p99_itl_ms": "99th percentile between tokens, ms"}
+
+    def cell(clients: str, name: str) -> str:
+        latency = name.endswith("_ms")
+        return _against(ours["clients"][clients][name], rival["clients"][clients][name], int(latency), latency)
+
+    yield f"## Through `vllm serve`\n\nFor {SERVED_MODEL}, ours / Humming."
+    yield (
+        f"`vllm bench serve` sends prompts of {serving.PROMPT_TOKENS} tokens and asks for {serving.REPLY_TOKENS}, "
+        f"each give or take {serving.SPREAD:.0%}."
+    )
+    rows = ([title, *(cell(clients, name) for clients in ours["clients"])] for name, title in figures.items())
+    yield _table(["Clients", *ours["clients"]], rows)
+    starts = [
+        ["With warm caches", _against(ours["warm_seconds"], rival["warm_seconds"], 1, at_most=True)],
+        ["With empty caches, side by side", f"{ours['cold_seconds']:.1f} / {rival['cold_seconds']:.1f}"],
+        ["Of that, compiling our kernels / target", _against(ours["compile_seconds"], 60, 1, at_most=True)],
+    ]
+    yield _table(["From the command to the first token", "Seconds"], starts)
+
+
+def _setup(setup: dict[str, Any]) -> str:
+    versions = ", ".join(f"{name} {version}" for name, version in setup["versions"].items())
+    return f"Timed on one {setup['name']} with {versions}."
+
+
+def _results(part: dict[str, Any]) -> Results:
+    return {(result["model"], result["side"]): result for result in part["results"]}
+
+
+def page(figures: dict[str, Any]) -> str:
+    plain = _results(figures["plain"])
+    sections = {
+        "plain": lambda part: _plain(plain),
+        "mtp": lambda part: _mtp(_results(part)),
+        "mixes": lambda part: _mixes(_results(part), plain),
+        "serving": lambda part: _served(part["results"]),
+    }
+    setup = figures["plain"]["setup"]
+    paragraphs = [
+        "# Beside Humming",
+        "Tokens a second, with **random weights in real shapes**. The rival is an int4 checkpoint on vLLM's\n"
+        "Humming kernels, timed in the same run. A miss is bold.\n"
+        "[testing.md](testing.md#the-engine-benchmark) has the method.",
+        f"{_setup(setup)} The roofline takes its measured {setup['bytes_per_second'] / 1e12:.2f} TB/s and "
+        f"{setup['flops'] / 1e12:.0f} TFLOP/s.",
+    ]
+    for name in sorted(figures, key=[*RUNS, "serving"].index):
+        paragraphs += sections[name](figures[name])
+        if _setup(figures[name]["setup"]) != _setup(setup):
+            paragraphs.append(_setup(figures[name]["setup"]))
+    return "\n\n".join(
+        [*paragraphs, "`python -m benchmarks.report` writes this page from `benchmarks.compare`'s JSON.\n"]
+    )
+
+
+def draw(figures: dict[str, Any], path: Path) -> None:
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    results, figure = _results(figures["plain"]), Figure(figsize=(8, 3.2), layout="constrained")
+    axes, models = figure.subplots(), _models(results)
+    for index, model in enumerate(models):
+        places = [column + (index + 0.5) * 0.8 / len(models) - 0.4 for column in range(len(COLUMNS))]
+        bars = axes.bar(
+            places, _ratios(results[model, "ours"], results[model, "humming"]), 0.8 / len(models), label=model
+        )
+        axes.bar_label(bars, fmt="%.2f", fontsize=6)
+    axes.axhline(1, color="black", linewidth=0.8)
+    axes.set_xticks(range(len(COLUMNS)), list(COLUMNS.values()))
+    axes.set(ylabel="Ours / Humming", title=f"Q4_K_M, random weights, {figures['plain']['setup']['name']}")
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside lower center", ncols=len(models), frameon=False, fontsize=8)
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "0"}):  # small, and the same each time
+        figure.savefig(path, metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("file", nargs="?", type=Path, default=FIGURES)
+    parser.add_argument("--into", type=Path, default=Path(__file__).parents[1] / "docs")
+    options = parser.parse_args()
+    figures = json.loads(options.file.read_text()) if options.file.is_file() else {}
+    if "plain" not in figures:
+        parser.error(f"{options.file} has no figures of the part 'plain': run benchmarks.compare first")
+    (options.into / "comparison.md").write_text(page(figures))
+    draw(figures, options.into / "comparison.svg")
+
+
+if __name__ == "__main__":
+    main()
