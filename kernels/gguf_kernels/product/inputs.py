@@ -139,7 +139,8 @@ def prepared_from_parts(
     x: torch.Tensor, shared: Sequence[SharedTiles], layout: Layout, tile: int, activation: str
 ) -> torch.Tensor:
     """`prepared`, for the output of a matmul whose `shared` tiles have yet to be added up."""
-    if not shared or shared[0].slab.rows != x.shape[1] or layout.width % 128 or layout.interleave:
+    is_one_slab = bool(shared) and shared[0].slab.rows == x.shape[1]
+    if not is_one_slab or layout.width % 128 or layout.interleave or x.numel() >= 1 << 31:
         sum_into(x, shared, None)
         return prepared(x, layout, tile, x.dtype, activation)
     (parts,), out = shared, x.new_empty(len(x), layout.width)
