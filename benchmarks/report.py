@@ -66,7 +66,7 @@ def _speed_rows(results: Results, model: str, ending: str, targets: Sequence[flo
 
 
 def _plain(results: Results) -> Iterator[str]:
-    rows = []
+    rows: list[list[str]] = []
     for model in _models(results):
         rows += _speed_rows(results, model, "", TARGETS.get(model) or [0.95 * each for each in TARGETS[FLAGSHIP]])
         others = {"Roofline": _rates(results[model, "roofline"]), "llama.cpp": LLAMA_CPP.get(model)}

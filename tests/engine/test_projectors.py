@@ -35,7 +35,8 @@ def prompt_tokens(config, prompt=QWEN_PROMPT, **media):
 def test_the_text_model_stays_quantized_beside_a_dense_tower(name, load, tmp_path):
     model, _ = load(SEERS[name].place(tmp_path, "Q4_K_M"), dtype="float32")
     packed = {key for key, parameter in model.named_parameters() if parameter.dtype == torch.uint8}
-    assert all(any(part in key for key in packed) for part in ("embed_tokens", "qkv_proj", "down_proj"))
+    assert all(any(part in key for key in packed) for part in ("embed_tokens", "qkv_proj"))
+    assert any("down_proj" in key or "w2_weight" in key for key in packed)
     assert not [key for key in packed if "vis" in key]
 
 
