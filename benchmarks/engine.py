@@ -27,6 +27,7 @@ from typing import Any, NamedTuple
 from benchmarks import rivals, stepping
 from benchmarks.roofline import Device, Workload, free_bytes
 from benchmarks.synthetic import MODELS, named_file
+from benchmarks.tables import markdown_row
 from gguf_core.files import open_model
 from gguf_core.memory import dense_bytes
 from gguf_core.plan import plan_model
@@ -276,11 +277,7 @@ def table_row(result: Result, options: Options) -> str:
         ratio = f" ({result.weight_bytes / result.file_bytes:.3f}x the file)" if result.file_bytes else ""
         weights = f"{result.weight_bytes / _GIB:.2f}{ratio}"
         peak = f"+{(result.load_peak_bytes - result.weight_bytes) / _GIB:.2f}"
-    return _row([*cells, weights, peak, f"{result.load_seconds:.1f}" if result.load_seconds else ""])
-
-
-def _row(cells: list[str]) -> str:
-    return f"| {' | '.join(cells)} |"
+    return markdown_row([*cells, weights, peak, f"{result.load_seconds:.1f}" if result.load_seconds else ""])
 
 
 def _parse_arguments() -> argparse.Namespace:
@@ -316,7 +313,7 @@ def main() -> int:
     device = Device.measure()
     results += [roofline(file, device, options) for file in files]
     results.sort(key=lambda result: (result.model, [*sides, "roofline"].index(result.side)))
-    print(_row(titles), _row(["---"] * len(titles)), sep="\n")
+    print(markdown_row(titles), markdown_row(["---"] * len(titles)), sep="\n")
     for result in results:
         add_step_cost(result, results)
         print(table_row(result, options))

@@ -17,6 +17,7 @@ from typing import Any
 import torch
 
 from benchmarks.layer_shapes import MODEL_LAYERS, OTHER_LAYERS, Layer
+from benchmarks.tables import markdown_row
 from gguf_kernels import Layout, PackedWeight, Segment, allocate, matmul, routed_experts
 from tools.random_weights import BY_NAME, QUANTIZED, random_rows
 
@@ -124,7 +125,7 @@ def target(layer: Layer, tokens: int, rival: float) -> float:
 
 
 def print_row(*cells: object) -> None:
-    print("|", " | ".join(map(str, cells)), "|", flush=True)
+    print(markdown_row(cells), flush=True)
 
 
 def print_heading(title: str, tokens: Sequence[int]) -> None:

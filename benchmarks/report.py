@@ -11,6 +11,7 @@ from typing import Any
 
 from benchmarks import serving, stepping
 from benchmarks.compare import FIGURES, RUNS, SERVED_MODEL
+from benchmarks.tables import markdown_row
 
 Results = dict[tuple[str, str], dict[str, Any]]
 """By model and side."""
@@ -34,7 +35,7 @@ LLAMA_CPP = {
 
 def _table(titles: Sequence[str], rows: Iterable[Sequence[str]], labels: int = 1) -> str:
     rule = ["---"] * labels + ["--:"] * (len(titles) - labels)
-    return "\n".join(f"| {' | '.join([*row, *[''] * (len(titles) - len(row))])} |" for row in (titles, rule, *rows))
+    return "\n".join(markdown_row([*row, *[""] * (len(titles) - len(row))]) for row in (titles, rule, *rows))
 
 
 def _against(value: float, target: float | None, digits: int = 2, at_most: bool = False) -> str:
