@@ -12,19 +12,17 @@ random, such that a step yields 2.5 tokens on average: the acceptance is set, no
 import argparse
 import contextlib
 import json
-import multiprocessing
-import os
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from multiprocessing.connection import Connection
-from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from benchmarks import rivals, stepping
+from benchmarks.children import Child
 from benchmarks.roofline import Device, Workload, free_bytes
 from benchmarks.synthetic import MODELS, named_file
 from benchmarks.tables import markdown_row
@@ -184,27 +182,24 @@ def profile_engine(llm: Any, options: Options, result: Result, folder: Path) -> 
 
 def run_engine(engine: Engine, options: Options, parent: Connection) -> None:
     """Start, and later time the engine, each when the parent gives the word."""
-    os.dup2(2, 1)  # vLLM's log stays out of the table
-    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # the load must happen here to be recorded
-    with parent:  # closing it tells the parent of a failure, even if this process then hangs
-        from vllm import LLM
+    from vllm import LLM
 
-        result = Result(engine.file.stem, engine.side)
-        result.file_bytes = engine.file_bytes if engine.side.startswith("ours") else None
-        parent.recv()
-        with tempfile.TemporaryDirectory() as scratch, recording_the_load(result):
-            llm = LLM(**engine_settings(engine, options, Path(scratch)))
-        if not engine.side.startswith("ours"):
-            llm.apply_model(rivals.randomize_codes)
-        parent.send("ready")
-        parent.recv()
-        time_engine(llm, options, result)
-        if options.profile:
-            profile_engine(llm, options, result, options.profile)
-        if plan_model(open_model(engine.file)).experts and options.prefill:
-            result.distinct_experts = stepping.distinct_experts(llm)
-        parent.send(result)
-        parent.recv()  # never comes: shutting down now would disturb the next engine's turn
+    result = Result(engine.file.stem, engine.side)
+    result.file_bytes = engine.file_bytes if engine.side.startswith("ours") else None
+    parent.recv()
+    with tempfile.TemporaryDirectory() as scratch, recording_the_load(result):
+        llm = LLM(**engine_settings(engine, options, Path(scratch)))
+    if not engine.side.startswith("ours"):
+        llm.apply_model(rivals.randomize_codes)
+    parent.send("ready")
+    parent.recv()
+    time_engine(llm, options, result)
+    if options.profile:
+        profile_engine(llm, options, result, options.profile)
+    if plan_model(open_model(engine.file)).experts and options.prefill:
+        result.distinct_experts = stepping.distinct_experts(llm)
+    parent.send(result)
+    parent.recv()  # never comes: shutting down now would disturb the next engine's turn
 
 
 def waves(sizes: dict[Engine, int], room: int) -> list[list[Engine]]:
@@ -220,36 +215,24 @@ def waves(sizes: dict[Engine, int], room: int) -> list[list[Engine]]:
 
 def measure(engines: list[Engine], options: Options) -> Iterator[Result]:
     """An engine that fails prints its error, and yields a result without figures."""
-    context, pipes = multiprocessing.get_context("spawn"), {}
-    processes: dict[Engine, BaseProcess] = {}
     sizes = {engine: engine.weight_bytes + engine.cache_bytes(options) + _WORKING_BYTES for engine in engines}
-
-    def stop(group: list[Engine]) -> None:
-        for engine in group:
-            processes[engine].kill()
-            processes[engine].join()
-
     with contextlib.ExitStack() as stack:
-        for engine in engines:
-            pipes[engine], child_end = context.Pipe()
-            processes[engine] = context.Process(target=run_engine, args=(engine, options, child_end))
-            processes[engine].start()
-            child_end.close()
-            stack.callback(stop, [engine])
+        children = {engine: stack.enter_context(Child(run_engine, engine, options)) for engine in engines}
         for wave in waves(sizes, free_bytes()):
             for engine in wave:
                 with contextlib.suppress(ConnectionError):
-                    pipes[engine].send("start")
+                    children[engine].pipe.send("start")
             for engine in wave:
                 with contextlib.suppress(EOFError, ConnectionError):
-                    pipes[engine].recv()
+                    children[engine].pipe.recv()
             for engine in wave:
                 try:
-                    pipes[engine].send("time")
-                    yield pipes[engine].recv()
+                    children[engine].pipe.send("time")
+                    yield children[engine].pipe.recv()
                 except (EOFError, ConnectionError):
                     yield Result(engine.file.stem, engine.side)
-            stop(wave)
+            for engine in wave:
+                children[engine].stop()
 
 
 def roofline(file: Path, device: Device, options: Options) -> Result:

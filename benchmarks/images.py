@@ -10,8 +10,6 @@ request. The time is that of a whole request for one token, with the processor's
 import argparse
 import contextlib
 import json
-import multiprocessing
-import os
 import shutil
 import statistics
 import sys
@@ -27,6 +25,7 @@ import numpy as np
 from PIL import Image
 
 from benchmarks import synthetic
+from benchmarks.children import Child
 from benchmarks.projector import TowerShape, write_projector
 from gguf_core.extensions import Addition
 from gguf_core.files import open_model
@@ -55,48 +54,39 @@ def write_sides(folder: Path, blocks: int) -> dict[str, dict[str, str]]:
 
 def run_engine(source: dict[str, str], options: argparse.Namespace, parent: Connection) -> None:
     """Answer each seed with the seconds of a request with that image, and of one without."""
-    os.dup2(2, 1)  # vLLM's log stays out of the table
-    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
-    with parent:  # closing it tells the parent of a failure, even if this process then hangs
-        from vllm import LLM, SamplingParams
+    from vllm import LLM, SamplingParams
 
-        length = (options.size // 32 + 8) ** 2 + 256
-        settings = {
-            "max_model_len": length,
-            "max_num_batched_tokens": length,
-            "max_num_seqs": 1,
-            "enable_prefix_caching": False,
-            "mm_processor_cache_gb": 0,
-            "skip_mm_profiling": True,
-            "kv_cache_memory_bytes": 512 << 20,
-            "gpu_memory_utilization": 0.05,  # given the cache's size, only the share that must be free at the start
-            "gdn_prefill_backend": "triton",
-        }
-        llm, sampling = LLM(**source | settings | options.engine_args), SamplingParams(max_tokens=1, detokenize=False)
+    length = (options.size // 32 + 8) ** 2 + 256
+    settings = {
+        "max_model_len": length,
+        "max_num_batched_tokens": length,
+        "max_num_seqs": 1,
+        "enable_prefix_caching": False,
+        "mm_processor_cache_gb": 0,
+        "skip_mm_profiling": True,
+        "kv_cache_memory_bytes": 512 << 20,
+        "gpu_memory_utilization": 0.05,  # given the cache's size, only the share that must be free at the start
+        "gdn_prefill_backend": "triton",
+    }
+    llm, sampling = LLM(**source | settings | options.engine_args), SamplingParams(max_tokens=1, detokenize=False)
 
-        def seconds(prompt: dict[str, Any]) -> float:
-            start = time.perf_counter()
-            llm.generate(prompt, sampling, use_tqdm=False)
-            return time.perf_counter() - start
+    def seconds(prompt: dict[str, Any]) -> float:
+        start = time.perf_counter()
+        llm.generate(prompt, sampling, use_tqdm=False)
+        return time.perf_counter() - start
 
-        parent.send("ready")
-        while (seed := parent.recv()) is not None:
-            pixels = np.random.default_rng(seed).integers(256, size=(options.size, options.size, 3), dtype=np.uint8)
-            seeing = {"prompt": _IMAGE + _QUESTION, "multi_modal_data": {"image": Image.fromarray(pixels)}}
-            parent.send((seconds(seeing), seconds({"prompt": _QUESTION})))
+    parent.send("ready")
+    while (seed := parent.recv()) is not None:
+        pixels = np.random.default_rng(seed).integers(256, size=(options.size, options.size, 3), dtype=np.uint8)
+        seeing = {"prompt": _IMAGE + _QUESTION, "multi_modal_data": {"image": Image.fromarray(pixels)}}
+        parent.send((seconds(seeing), seconds({"prompt": _QUESTION})))
 
 
 def measure(sides: dict[str, dict[str, str]], options: argparse.Namespace) -> dict[str, list[float]]:
     """For each side, the median seconds with and without an image."""
-    context, pipes, times = multiprocessing.get_context("spawn"), {}, defaultdict(list)
+    times = defaultdict(list)
     with contextlib.ExitStack() as stack:
-        for side, source in sides.items():
-            pipes[side], child_end = context.Pipe()
-            process = context.Process(target=run_engine, args=(source, options, child_end))
-            process.start()
-            child_end.close()
-            stack.callback(process.join)
-            stack.callback(process.kill)
+        pipes = {side: stack.enter_context(Child(run_engine, source, options)).pipe for side, source in sides.items()}
         for pipe in pipes.values():
             pipe.recv()
         for seed in range(_WARM_UP_ROUNDS + options.rounds):
