@@ -20,6 +20,7 @@ import re
 import sys
 import tempfile
 import time
+from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -95,8 +96,8 @@ class Load:
         """Hang up after `patience` chunks."""
         streaming, chunk = body | {"stream": True, "stream_options": {"include_usage": True}}, {}
         async with self.http.stream("POST", route, json=streaming) as response:
-            async for line in response.aiter_lines():
-                if (data := line.removeprefix("data: ")) not in ("", "[DONE]"):
+            async for data in events(response):
+                if data != "[DONE]":
                     chunk, patience = _parse(data), patience - 1
                     if not patience:
                         self.counts["dropped"] += 1
@@ -125,6 +126,17 @@ class Load:
 
     def _tokens(self, count: int) -> list[int]:
         return self.random.choices(range(32, 256), k=count)  # which every vocabulary has
+
+
+async def events(response: httpx.Response) -> AsyncIterator[str]:
+    """The data of each server-sent event. `aiter_lines` would also cut at the Unicode line breaks in a reply's text."""
+    pending = ""
+    async for text in response.aiter_text():
+        *whole, pending = (pending + text).split("\n\n")
+        for event in whole:
+            yield event.removeprefix("data: ")
+    if pending:  # a refusal, which is no event
+        yield pending
 
 
 def _parse(text: str) -> dict[str, Any]:

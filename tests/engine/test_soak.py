@@ -1,15 +1,18 @@
 """The soak test and the table of shares run, on tiny models, and the soak test can fail."""
 
+import asyncio
 import os
 import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
 
+import httpx
 import numpy as np
 import pytest
 
 from benchmarks import shares, synthetic
+from benchmarks.soak import events
 from tests.engine.running import ENVIRONMENT, ON_GPU, serve_command
 from tests.support import Contents, Tensor, model_file
 from tests.support.seeing import SEERS
@@ -44,6 +47,17 @@ def test_a_model_that_gives_nan_fails(soak, tmp_path):
     result = soak(contents.write(tmp_path / "nan.gguf"), "--drafts", "0", "--seconds", "10")
     assert result.returncode
     assert any("NaN logits" in row and "FAILS" in row for row in result.stdout.splitlines())
+
+
+def test_a_line_break_of_unicode_does_not_end_an_event():
+    async def pieces():
+        for byte in 'data: "a\x85b\u2028c"\n\ndata: [DONE]\n\n'.encode():
+            yield bytes([byte])
+
+    async def read():
+        return [event async for event in events(httpx.Response(200, content=pieces()))]
+
+    assert asyncio.run(read()) == ['"a\x85b\u2028c"', "[DONE]"]
 
 
 @pytest.mark.skipif(ON_GPU, reason="needs no GPU")
