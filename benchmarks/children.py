@@ -3,6 +3,7 @@
 import contextlib
 import multiprocessing
 import os
+import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any
@@ -12,7 +13,10 @@ def _run(work: Callable[..., None], arguments: tuple[Any, ...], parent: Connecti
     os.dup2(2, 1)  # vLLM's log stays out of the table
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # the engine is timed, and its load recorded, in this process
     with parent:  # closing it tells the parent of a failure, even if this process then hangs
-        work(*arguments, parent)
+        try:
+            work(*arguments, parent)
+        except Exception:
+            traceback.print_exc()  # now, since the parent stops this process once it is told
 
 
 class Child(contextlib.AbstractContextManager["Child"]):

@@ -190,7 +190,7 @@ def run_engine(engine: Engine, options: Options, parent: Connection) -> None:
     with tempfile.TemporaryDirectory() as scratch, recording_the_load(result):
         llm = LLM(**engine_settings(engine, options, Path(scratch)))
     if not engine.side.startswith("ours"):
-        llm.apply_model(rivals.randomize_codes)
+        llm.apply_model(rivals.randomize)
     parent.send("ready")
     parent.recv()
     time_engine(llm, options, result)

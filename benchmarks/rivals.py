@@ -35,13 +35,15 @@ def write_config(file: Path, backend: str, folder: Path) -> None:
     (folder / "config.json").write_text(json.dumps(plan_model(open_model(file)).config | quantization))
 
 
-def randomize_codes(model: Any) -> None:
-    """vLLM leaves dummy int4 codes as it finds them. Equal ones would send every token to the same few experts."""
+def randomize(model: Any) -> None:
+    """vLLM's dummy weights have equal int4 codes and a faint embedding, which send all tokens to the same experts."""
     import torch
 
     for name, parameter in model.named_parameters():
         if parameter.dtype == torch.int32 and name.endswith(("weight", "weight_packed")):
             parameter.data.view(torch.uint8).random_(256)
+        elif name.endswith("embed_tokens.weight"):
+            parameter.data.normal_()
 
 
 def write_int4_checkpoint(file: Path, folder: Path) -> None:

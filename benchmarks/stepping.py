@@ -96,7 +96,8 @@ def distinct_experts(llm: Any) -> float | None:
     chosen, top = collections.defaultdict(set), llm.llm_engine.model_config.hf_text_config.num_experts_per_tok
 
     def note(block: Any, inputs: tuple[Any, ...]) -> None:
-        chosen[block].update((block.gate.weight @ inputs[0][-1].to(block.gate.weight.dtype)).topk(top).indices.tolist())
+        logits, _ = block.gate(inputs[0][-1:])
+        chosen[block].update(logits[0].topk(top).indices.tolist())
 
     def watch(model: Any) -> list[Any]:
         return [block.register_forward_pre_hook(note) for block in model.modules() if hasattr(block, "shared_expert")]

@@ -122,6 +122,12 @@ def test_the_engine_benchmark_prints_ours_beside_the_roofline(tmp_path):
 
 
 @pytest.mark.slow
+def test_the_engine_benchmark_counts_the_experts_of_a_step(tmp_path):
+    _, (ours, _) = engine_benchmark("qwen35-35b-a3b", tmp_path, "--sides ours --users 1 --prefill 256")
+    assert 8 < ours["distinct_experts"] <= 16  # one token takes 8 of the 16
+
+
+@pytest.mark.slow
 @pytest.mark.gpu
 def test_the_engine_benchmark_prints_the_cost_of_a_step_with_drafts(tmp_path):
     table, (plain, drafting, _) = engine_benchmark("qwen35-35b-a3b", tmp_path, "--sides ours+mtp ours --users 2")
