@@ -123,7 +123,7 @@ def test_the_engine_benchmark_prints_ours_beside_the_roofline(tmp_path):
 
 @pytest.mark.slow
 def test_the_engine_benchmark_counts_the_experts_of_a_step(tmp_path):
-    _, (ours, _) = engine_benchmark("qwen35-35b-a3b", tmp_path, "--sides ours --users 1 --prefill 256")
+    _, (ours, _) = engine_benchmark("qwen35-35b-a3b", tmp_path, "--sides ours --users 16 --prefill 256")
     assert 8 < ours["distinct_experts"] <= 16  # one token takes 8 of the 16
 
 
