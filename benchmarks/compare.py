@@ -20,6 +20,7 @@ from benchmarks.roofline import Device
 
 FIGURES = Path(__file__).with_name("figures.json")
 SERVED_MODEL = "qwen3-8b"
+PREFILL_TOKENS = 4096
 
 
 class Run(NamedTuple):
@@ -31,7 +32,7 @@ class Run(NamedTuple):
 
 
 RUNS = {
-    "plain": [Run(dict.fromkeys(synthetic.MODELS, ("ours", "humming")), (1, 4, 16, 64), 4096)],
+    "plain": [Run(dict.fromkeys(synthetic.MODELS, ("ours", "humming")), (1, 4, 16, 64), PREFILL_TOKENS)],
     "mtp": [Run(dict.fromkeys(["qwen35-27b", "qwen35-35b-a3b"], ("ours+mtp", "humming+mtp")), (1, 4, 16))],
     "mixes": [
         Run({f"qwen35-27b:{mix}": ("ours",) for mix in ("Q4_K_XL", "IQ4_XS", "Q8_0")}, (1, 4)),

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import serving, stepping
-from benchmarks.compare import FIGURES, RUNS, SERVED_MODEL
+from benchmarks.compare import FIGURES, PREFILL_TOKENS, RUNS, SERVED_MODEL
 from benchmarks.tables import markdown_row
 
 Results = dict[tuple[str, str], dict[str, Any]]
@@ -39,11 +39,13 @@ def _table(titles: Sequence[str], rows: Iterable[Sequence[str]], labels: int = 1
 
 
 def _against(value: float, target: float | None, digits: int = 2, at_most: bool = False) -> str:
-    """A miss is bold. It is judged before rounding."""
+    """A miss is bold. It is judged before rounding, and gets another digit if that would hide it."""
     text = f"{value:,.{digits}f}"
     if target is None:
         return text
     is_met = value <= target if at_most else value >= target
+    if not is_met and text == f"{target:,.{digits}f}":
+        text = f"{value:,.{digits + 1}f}"
     return f"{text if is_met else f'**{text}**'} / {target:,.{digits}f}"
 
 
@@ -73,6 +75,7 @@ def _plain(results: Results) -> Iterator[str]:
         others = {"Roofline": _rates(results[model, "roofline"]), "llama.cpp": LLAMA_CPP.get(model)}
         rows += [["", name, *(f"{rate:,.0f}" for rate in rates)] for name, rates in others.items() if rates]
     yield "## Q4_K_M files"
+    yield "A shape without targets of its own is held to 95% of the 27B's."
     yield "![Our speed over Humming's, by model and number of users](comparison.svg)"
     yield _table(["Model", "Engine", *COLUMNS.values()], rows, labels=2)
     yield (
@@ -84,25 +87,46 @@ def _plain(results: Results) -> Iterator[str]:
         if ours and rival:
             crowd = f"{stepping.ROUTED_USERS} users"
             yield f"In a step of {crowd}, a layer of {model} takes {ours:.0f} experts, and Humming's {rival:.0f}."
+    yield "### Memory"
+    yield _table(["GiB", "The file", "Our weights", "The load's peak", "Humming's weights"], _memory_rows(results))
     yield "### One step"
-    yield "Milliseconds of the GPU's time, ours / Humming. A kernel counts from the end of those before it."
+    yield (
+        "Milliseconds, ours / Humming. A kernel counts from the end of those before it. The last row is from the\n"
+        "timed steps, without the profiler: where it exceeds the kernels' sum, the GPU waits for the host."
+    )
     for model in _models(results):
-        yield _profile(model, [results[model, side]["profiles"] for side in ("ours", "humming")])
+        yield _profile(model, [results[model, side] for side in ("ours", "humming")])
 
 
-def _profile(title: str, sides: Sequence[dict[str, dict[str, float]]]) -> str:
-    def cell(column: str, *kinds: str) -> str:
-        return " / ".join(f"{sum(map(side[column].__getitem__, kinds)) / 1000:.2f}" for side in sides)
-
-    rows = {**{kind: [kind] for kind in stepping.KINDS}, "All": list(stepping.KINDS)}
-    cells = ([name, *(cell(column, *kinds) for column in sides[0])] for name, kinds in rows.items())
-    return _table([title, *map(COLUMNS.__getitem__, sides[0])], cells)
+def _memory_rows(results: Results) -> Iterator[list[str]]:
+    for model in _models(results):
+        sizes = [results[model, "ours"][f"{name}_bytes"] for name in ("file", "weight", "load_peak")]
+        yield [model, *(f"{size / 2**30:.2f}" for size in (*sizes, results[model, "humming"]["weight_bytes"]))]
 
 
-def _mtp(results: Results) -> Iterator[str]:
+def _step_microseconds(result: dict[str, Any], column: str) -> dict[str, float]:
+    kernels = result["profiles"][column]
+    seconds = PREFILL_TOKENS / result["prefill"] if column == "prefill" else int(column) / result["decode"][column]
+    return kernels | {"All kernels": sum(kernels.values()), "The whole step": 1e6 * seconds}
+
+
+def _profile(title: str, sides: Sequence[dict[str, Any]]) -> str:
+    steps = {column: [_step_microseconds(side, column) for side in sides] for column in sides[0]["profiles"]}
+    rows = (
+        [name, *(" / ".join(f"{side[name] / 1000:.2f}" for side in step) for step in steps.values())]
+        for name in steps["1"][0]
+    )
+    return _table([title, *map(COLUMNS.__getitem__, steps)], rows)
+
+
+def _mtp(results: Results, plain: Results) -> Iterator[str]:
+    rows: list[list[str]] = []
+    for model in _models(results):
+        rows += _speed_rows(results, model, "+mtp", MTP_TARGETS.get(model, [None] * 3))
+        gains = (rate / plain[model, "ours"]["decode"][n] for n, rate in results[model, "ours+mtp"]["decode"].items())
+        rows.append(["", "Our gain from MTP", *(f"{gain:.2f}" for gain in gains)])
     yield "## With MTP\n\nThree drafts a step. The acceptance is set to 2.5 tokens a step, not measured."
-    rows = (_speed_rows(results, model, "+mtp", MTP_TARGETS.get(model, [None] * 3)) for model in _models(results))
-    yield _table(["Model", "Engine", *list(COLUMNS.values())[:3]], (row for each in rows for row in each), labels=2)
+    yield _table(["Model", "Engine", *list(COLUMNS.values())[:3]], rows, labels=2)
 
 
 def _mixes(results: Results, plain: Results) -> Iterator[str]:
@@ -120,6 +144,9 @@ def _mixes(results: Results, plain: Results) -> Iterator[str]:
     rows += [row("Q8_0", "vLLM on bf16", mixed["Q8_0"], _rates(results[FLAGSHIP, "bf16"]), 1.6, None)]
     yield f"## Other mixes of {FLAGSHIP}\n\nIn brackets is the ratio / target."
     yield _table(["Mix", "Compared with", "1 user", "4"], rows, labels=2)
+    yield "One step in milliseconds, as above:"
+    sides = [results[f"{FLAGSHIP}:{mix}", "ours"] for mix in ("IQ4_XS", "IQ3_M")]
+    yield _profile("IQ4_XS / IQ3_M / Q4_K_M", [*sides, plain[FLAGSHIP, "ours"]])
 
 
 def _served(found: dict[str, Any]) -> Iterator[str]:
@@ -158,7 +185,7 @@ def page(figures: dict[str, Any]) -> str:
     plain = _results(figures["plain"])
     sections = {
         "plain": lambda part: _plain(plain),
-        "mtp": lambda part: _mtp(_results(part)),
+        "mtp": lambda part: _mtp(_results(part), plain),
         "mixes": lambda part: _mixes(_results(part), plain),
         "serving": lambda part: _served(part["results"]),
     }
@@ -167,7 +194,8 @@ def page(figures: dict[str, Any]) -> str:
         "# Beside Humming",
         "Tokens a second, with **random weights in real shapes**. The rival is an int4 checkpoint on vLLM's\n"
         "Humming kernels, timed in the same run. A miss is bold.\n"
-        "[testing.md](testing.md#the-engine-benchmark) has the method.",
+        "[testing.md](testing.md#the-engine-benchmark) has the method, and\n"
+        "[performance.md](performance.md#the-misses) explains the misses.",
         f"{_setup(setup)} The roofline takes its measured {setup['bytes_per_second'] / 1e12:.2f} TB/s and "
         f"{setup['flops'] / 1e12:.0f} TFLOP/s.",
     ]
@@ -191,7 +219,7 @@ def draw(figures: dict[str, Any], path: Path) -> None:
         bars = axes.bar(
             places, _ratios(results[model, "ours"], results[model, "humming"]), 0.8 / len(models), label=model
         )
-        axes.bar_label(bars, fmt="%.2f", fontsize=6)
+        axes.bar_label(bars, fmt="%.2f", label_type="center", rotation=90, color="white", fontsize=9)
     axes.axhline(1, color="black", linewidth=0.8)
     axes.set_xticks(range(len(COLUMNS)), list(COLUMNS.values()))
     axes.set(ylabel="Ours / Humming", title=f"Q4_K_M, random weights, {figures['plain']['setup']['name']}")

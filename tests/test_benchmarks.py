@@ -75,7 +75,8 @@ def made_up_comparison():
         for model, sides in run.sides.items():
             for side in (*sides, "roofline"):
                 rate = 111 if side.startswith("ours") else 100
-                result = engine.Result(model, side, dict.fromkeys(run.users, rate), run.prefill and rate, step_bytes=9)
+                sizes = dict.fromkeys(("step_bytes", "file_bytes", "weight_bytes", "load_peak_bytes"), 2**30)
+                result = engine.Result(model, side, dict.fromkeys(run.users, rate), run.prefill and rate, **sizes)
                 yield asdict(result) | {"profiles": {"1": dict.fromkeys(stepping.KINDS, 10 * rate)}}
 
     def served(factor):
@@ -95,9 +96,14 @@ def test_the_report_shows_misses_in_bold(tmp_path):
     assert "| Q8_0 | vLLM on bf16 | 111 (**1.11** / 1.60) | 111 (1.11) |" in page
     assert "| Tokens a second | 111 / 100 |" in page
     assert "| With warm caches | **33.3** / 30.0 |" in page
-    assert "| All | 5.55 / 5.00 |" in page
+    assert "| All kernels | 5.55 / 5.00 |\n| The whole step | 9.01 / 10.00 |" in page
     report.draw(made_up_comparison(), tmp_path / "chart.svg")
     assert (tmp_path / "chart.svg").read_text().count(">1.11<") == len(synthetic.MODELS) * len(report.COLUMNS)
+
+
+def test_the_comparison_in_the_docs_is_that_of_the_figures():
+    page = Path(__file__).parents[1] / "docs/comparison.md"
+    assert page.read_text() == report.page(json.loads(compare.FIGURES.read_text()))
 
 
 def test_engines_start_in_groups_that_fit():
