@@ -38,6 +38,13 @@ def test_sleeping_and_waking_change_nothing(family, arguments, tmp_path):
     assert findings["compiled_late"] == []
 
 
+@slow
+def test_a_hybrid_answers_a_lone_prompt_of_one_token(tmp_path):
+    path = model_file("qwen35", "Q4_K_M")
+    findings = probe_steps(path, tmp_path, {"lone": ["batched", [1], [1], [1]]}, dtype="bfloat16")
+    assert_matches(findings["lone"], twin_checkpoint(path, tmp_path / "twin"), "bfloat16")
+
+
 def offloaded(findings):
     (parameters,) = findings["ranks"]
     return {name for name, found in parameters.items() if found["packed"] and found["offloaded"]}

@@ -84,16 +84,32 @@ def claim_adapters(load_adapter: Callable[..., Any]) -> None:
 
 
 def mend_older_runner(config: VllmConfig) -> None:
-    """In this worker, mend what gives wrong results without Triton. vLLM 0.36 no longer has the runner in question."""
+    """In this worker, mend what fails without Triton. vLLM 0.36 no longer has the runner in question."""
     from vllm.triton_utils import HAS_TRITON
 
     if HAS_TRITON or getattr(config, "use_v2_model_runner", True):
         return
+    if config.model_config.is_hybrid and config.device_config.device_type == "cpu":
+        _mend_convolution_of_one_token()
     if config.speculative_config:
         _mend_sampling_of_drafts()
     if config.lora_config:
         _mend_scoring_of_prompts()
         _mend_requests_without_adapter()
+
+
+@functools.cache
+def _mend_convolution_of_one_token() -> None:
+    """The CPU kernel checks a stride that means nothing for a lone token. A prompt of one would end the engine."""
+    from vllm import _custom_ops as ops
+
+    original = ops.causal_conv1d_fwd_cpu
+
+    @functools.wraps(original)
+    def convolve(x: Any, *args: Any, **kwargs: Any) -> Any:
+        return original(x.as_strided(x.shape, (x.stride(0), len(x))) if x.shape[1:] == (1,) else x, *args, **kwargs)
+
+    ops.causal_conv1d_fwd_cpu = convolve
 
 
 def _mend_sampling_of_drafts() -> None:

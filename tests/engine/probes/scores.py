@@ -12,7 +12,7 @@ NEW_TOKENS = 12
 KEPT_TOKENS = 1024  # log-probabilities of a real vocabulary's other tokens would only take time
 
 
-def score(llm):
+def score(llm, batches=PROMPT_LENGTHS):
     """For each sequence: its token ids, and the log-probabilities of the whole vocabulary after each but the last."""
     generator = torch.Generator().manual_seed(0)
     is_tiny = llm.llm_engine.model_config.get_vocab_size() <= KEPT_TOKENS
@@ -21,7 +21,7 @@ def score(llm):
         temperature=0, max_tokens=NEW_TOKENS, ignore_eos=True, detokenize=False, logprobs=count, prompt_logprobs=count
     )
     sequences = []
-    for lengths in PROMPT_LENGTHS:
+    for lengths in batches:
         prompts = [{"prompt_token_ids": torch.randint(500, (n,), generator=generator).tolist()} for n in lengths]
         for result in llm.generate(prompts, settings, use_tqdm=False):
             (reply,) = result.outputs

@@ -24,6 +24,10 @@ def base(llm):
     return {"sequences": score(llm)}
 
 
+def batched(llm, *batches):
+    return {"sequences": score(llm, batches)}
+
+
 def adapted(llm, number, path):
     generate = functools.partial(llm.generate, lora_request=LoRARequest(f"adapter{number}", number, path))
     return {"sequences": score(SimpleNamespace(generate=generate, llm_engine=llm.llm_engine))}
