@@ -14,7 +14,7 @@ from gguf_core.engine.claiming import hub_options
 from gguf_core.engine.cpu_faults import avoid_cpu_faults
 from gguf_core.engine.drafting import point_at_drafter, read_request, wants_sidecar
 from gguf_core.engine.features import settle_features
-from gguf_core.engine.fitting import fit_limits
+from gguf_core.engine.fitting import capture_prompts, fit_limits
 from gguf_core.errors import refusal
 from gguf_core.extensions import choose_additions
 from gguf_core.families import find_family
@@ -55,6 +55,7 @@ def point_at_snapshot(args: EngineArgs) -> None:
     settle_features(args, model, plan)
     avoid_cpu_faults(args, model, plan, is_recurrent=state_bytes > 0)
     fit_limits(args, weight_bytes, state_bytes)
+    capture_prompts(args, weight_bytes)
 
     args.served_model_name = args.served_model_name or str(args.model)
     # Drafters and the Rust front end take the folder from `model_weights`.

@@ -1,4 +1,6 @@
-"""Defaults that let a large model start on a small card."""
+"""Defaults that go by the memory which a model leaves on its card."""
+
+import copy
 
 from vllm.engine.arg_utils import EngineArgs
 from vllm.logger import init_logger
@@ -12,6 +14,10 @@ logger = init_logger(f"vllm.{__name__}")
 _FEWEST_SEQUENCES = 4  # vLLM wants a cache block for each sequence, and one request alone takes this many
 _SMALL_CACHE = 8 * GIB
 _SMALL_BATCH = 2048  # vLLM's own default for a server on a small card
+_GRAPHED_TOKENS = 2048
+_PROMPT_GRAPHS = "max_prefill_cudagraph_capture_tokens"
+_GRAPH_SIZES = (_PROMPT_GRAPHS, "prefill_cudagraph_capture_token_sizes")
+_SHARED_GRAPH_SIZES = ("cudagraph_capture_sizes", "max_cudagraph_capture_size")
 
 
 def fit_limits(args: EngineArgs, weight_bytes: int, state_bytes: int) -> None:
@@ -24,8 +30,7 @@ def fit_limits(args: EngineArgs, weight_bytes: int, state_bytes: int) -> None:
     ranks = args.tensor_parallel_size * args.pipeline_parallel_size
     cache_bytes = args.kv_cache_memory_bytes
     if cache_bytes is None and current_platform.is_cuda_alike():
-        resident = max(weight_bytes / ranks - args.cpu_offload_gb * GIB, 0)
-        cache_bytes = _usable_memory(args) - resident - WORKING_MEMORY
+        cache_bytes = _room(args, weight_bytes, args.gpu_memory_utilization)
         if cache_bytes < _SMALL_CACHE:
             _shorten_batches(args)
     if cache_bytes is None:
@@ -44,6 +49,32 @@ def fit_limits(args: EngineArgs, weight_bytes: int, state_bytes: int) -> None:
         )
 
 
+def capture_prompts(args: EngineArgs, weight_bytes: int) -> None:
+    """Have CUDA graphs for steps with prompts, where there is memory to spare. vLLM's own end at 512 tokens, and up to
+    a few thousand, Python takes longer to launch our kernels than the GPU takes to run them.
+    """
+    config = args.compilation_config
+    if args.enforce_eager or not current_platform.is_cuda() or not hasattr(config, _PROMPT_GRAPHS):
+        return
+    chosen = [getattr(config, name) for name in (*_GRAPH_SIZES, *_SHARED_GRAPH_SIZES)]
+    chosen += [getattr(args, name) for name in _SHARED_GRAPH_SIZES]
+    has_larger_default = current_platform.is_device_capability_family(100)
+    if has_larger_default or any(choice is not None for choice in chosen):
+        return
+    if args.kv_cache_memory_bytes is None:
+        spare = _room(args, weight_bytes, args.gpu_memory_utilization) - _SMALL_CACHE
+    else:
+        spare = _room(args, weight_bytes, share=1) - args.kv_cache_memory_bytes - WORKING_MEMORY
+    if spare > 0:
+        args.compilation_config = copy.copy(config)  # the caller may use it again
+        setattr(args.compilation_config, _PROMPT_GRAPHS, _GRAPHED_TOKENS)
+        logger.info(
+            "Capturing CUDA graphs of up to %d tokens. To choose the number, set %s in --compilation-config",
+            _GRAPHED_TOKENS,
+            _PROMPT_GRAPHS,
+        )
+
+
 def _shorten_batches(args: EngineArgs) -> None:
     """vLLM goes by the card's size, not by what is left of it. For a 27B, batches of 8,192 tokens take 2.3 GiB."""
     if args.max_num_batched_tokens is None and args.enable_chunked_prefill is not False:
@@ -51,9 +82,11 @@ def _shorten_batches(args: EngineArgs) -> None:
         logger.info("Batching at most %d tokens. To choose the number, set --max-num-batched-tokens", _SMALL_BATCH)
 
 
-def _usable_memory(args: EngineArgs) -> float:
-    allowed = current_platform.get_device_total_memory() * (args.gpu_memory_utilization or 1.0)
-    return min(allowed, _free_memory() or allowed)
+def _room(args: EngineArgs, weight_bytes: int, share: float | None) -> float:
+    """What one rank's weights and working memory leave of that `share` of its card."""
+    allowed = current_platform.get_device_total_memory() * (share or 1.0)
+    held = weight_bytes / (args.tensor_parallel_size * args.pipeline_parallel_size) - args.cpu_offload_gb * GIB
+    return min(allowed, _free_memory() or allowed) - max(held, 0) - WORKING_MEMORY
 
 
 def _free_memory() -> int | None:
