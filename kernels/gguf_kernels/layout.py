@@ -111,6 +111,9 @@ class Layout:
             raise ValueError(f"{self.width} columns do not divide into {self.interleave}")
         _LAYOUTS[self.key] = self
 
+    def __hash__(self) -> int:
+        return hash(self.key)
+
     @cached_property
     def key(self) -> str:
         """A name that is the same in every process, since compiled graphs store it."""

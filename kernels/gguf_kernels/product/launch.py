@@ -1,5 +1,6 @@
 """Launching the fused matmul for every slab of a weight, into one output."""
 
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -30,9 +31,6 @@ class _Variant(NamedTuple):
     """What `_fit` found, by the outputs to an input."""
 
 
-_VARIANTS: dict[tuple[Any, ...], list[_Variant]] = {}
-
-
 def _variant(card: Card, layout: Layout, slab: Slab, tile: int, dtype: torch.dtype, routed: bool) -> _Variant:
     tiling = tuning.tiling(card, layout, slab, tile, routed)
     reader = Reader.of(slab, Halves(bf16=dtype == torch.bfloat16, ptx=card.ptx))
@@ -41,13 +39,12 @@ def _variant(card: Card, layout: Layout, slab: Slab, tile: int, dtype: torch.dty
     )
 
 
+@cache
 def _variants(
     card: Card, layout: Layout, tile: int, dtype: torch.dtype, unbiased: bool, routed: bool
 ) -> list[_Variant]:
-    key = card, layout.key, tile, dtype, unbiased, routed
-    if key not in _VARIANTS:
-        _VARIANTS[key] = [_variant(card, layout, slab, tile, dtype, routed) for slab in layout.slabs]
-    return _VARIANTS[key]
+    """`unbiased` only keeps `fits` apart: a bias may change how many registers a kernel takes."""
+    return [_variant(card, layout, slab, tile, dtype, routed) for slab in layout.slabs]
 
 
 def _fit(kernel: Any, card: Card, tiling: Tiling, arguments: tuple[Any, ...]) -> tuple[dict[str, Any], int]:

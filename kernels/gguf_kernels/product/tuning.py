@@ -38,6 +38,7 @@ def _is_tiny(card: Card, layout: Layout) -> bool:
     return _size(card, layout) < 20
 
 
+@cache
 def token_tiles(card: Card, layout: Layout) -> tuple[int, ...]:
     """The tile sizes for which a layer's `gguf_matmul` is compiled."""
     if not card.ptx:
@@ -56,6 +57,7 @@ def token_tile(card: Card, layout: Layout, tokens: int) -> int:
     return 128 if tile == 256 and -tokens % 256 >= 128 and tokens < 1024 else tile
 
 
+@cache
 def _suits_matvec(card: Card, layout: Layout) -> bool:
     """Its whole rows divide unevenly. Where decoding is the limit and not memory, that may cost more than a launch."""
     rows_each = layout.rows / card.multiprocessors
@@ -74,6 +76,7 @@ def routed_token_tile(card: Card, layout: Layout, pairs_per_expert: float) -> in
     return token_tile(card, layout, int(pairs_per_expert + 2 * pairs_per_expert**0.5))
 
 
+@cache
 def fused_token_limit(card: Card, layout: Layout) -> int:
     """Dequantizing moves 2.6 bytes a weight once, and the fused loop loses a share of every token's arithmetic."""
     outruns_mma = card.capability in range(100, 120)  # a B200's dense GEMM has tensor cores that `mma` cannot reach
@@ -116,6 +119,7 @@ def _warpgroup_tiling(light: bool, tokens: int, size: float, routed: bool) -> Ti
     }[tokens]
 
 
+@cache
 def uses_warpgroups(card: Card, layout: Layout, tile: int) -> bool:
     """`wgmma` needs a launch to reorder the activations, which small layers do not earn back."""
     size = _size(card, layout)
