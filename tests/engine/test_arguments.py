@@ -113,16 +113,18 @@ def test_the_users_tokenizer_replaces_one_that_we_refuse(configure, path, tmp_pa
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("arguments", "largest"),
+    ("family", "arguments", "largest"),
     [
-        ({}, 2048),
-        ({"compilation_config": {"max_prefill_cudagraph_capture_tokens": 128}}, 128),
-        ({"max_cudagraph_capture_size": 64}, 64),
-        ({"kv_cache_memory_bytes": 1 << 40}, 16),
+        ("qwen3", {}, 2048),
+        ("deepseek2", {}, 16),
+        ("qwen3", {"compilation_config": {"max_prefill_cudagraph_capture_tokens": 128}}, 128),
+        ("qwen3", {"max_cudagraph_capture_size": 64}, 64),
+        ("qwen3", {"compilation_config": {"cudagraph_mode": "PIECEWISE"}}, 16),
+        ("qwen3", {"kv_cache_memory_bytes": 1 << 40}, 16),
     ],
 )
-def test_prompts_get_cuda_graphs_unless_sizes_are_given_or_memory_is_short(configure, arguments, largest):
-    graphs = configure(model_file("qwen3", "Q4_K_M"), max_num_batched_tokens=4096, **arguments).compilation_config
+def test_prompts_get_cuda_graphs_unless_graphs_are_chosen_or_memory_is_short(configure, family, arguments, largest):
+    graphs = configure(model_file(family, "Q4_K_M"), max_num_batched_tokens=4096, **arguments).compilation_config
     if not hasattr(graphs, "max_prefill_cudagraph_capture_tokens"):
         pytest.skip("this vLLM has no graphs for prompts alone")
     assert graphs.max_cudagraph_capture_size == largest

@@ -1,11 +1,13 @@
 """A full-size model on a 24 GB card. The test takes the rest of the GPU's memory, so run nothing beside it."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 import gguf_kernels
 from benchmarks.projector import TowerShape, write_projector
-from benchmarks.synthetic import MODELS, synthetic_file
+from benchmarks.synthetic import MODELS, synthetic_file, write
 from tests.engine.drafting import mtp
 from tests.engine.running import TEST_LIMITS, serve
 from tests.support.seeing import encoded, picture, question
@@ -51,6 +53,16 @@ def test_the_27b_serves_with_no_other_flags(drafter, card_of_23_gib, tmp_path):
         settings = {"max_tokens": 8, "extra_body": {"ignore_eos": True}}
         reply = server.client.completions.create(model=server.model, prompt=prompts, **settings)
         assert reply.usage.completion_tokens == 8 * len(prompts)
+
+
+def test_a_prompt_that_fills_a_cuda_graph_fits_beside_a_full_cache(card_of_23_gib, tmp_path):
+    """Wide attention and a small head, so that vLLM keeps little free for anything else."""
+    write(replace(MODELS["qwen3-8b"], layers=2, heads=64, vocabulary=1024), tmp_path / "model.gguf")
+    limits = dict.fromkeys(TEST_LIMITS) | {"max_num_seqs": 8, "max_num_batched_tokens": 4096}
+    with serve(tmp_path / "model.gguf", tmp_path, **limits) as server:
+        settings = {"max_tokens": 8, "extra_body": {"ignore_eos": True}}
+        reply = server.client.completions.create(model=server.model, prompt=[7] * 2040, **settings)
+        assert reply.usage.completion_tokens == 8
 
 
 def test_the_27b_with_mtp_and_its_tower_answers_a_12_megapixel_photo(card_of_23_gib, tmp_path):

@@ -55,7 +55,8 @@ def point_at_snapshot(args: EngineArgs) -> None:
     settle_features(args, model, plan)
     avoid_cpu_faults(args, model, plan, is_recurrent=state_bytes > 0)
     fit_limits(args, weight_bytes, state_bytes)
-    capture_prompts(args, weight_bytes)
+    if "kv_lora_rank" not in plan.config:  # latent attention's buffers would grow with the graphs, by gigabytes
+        capture_prompts(args, weight_bytes)
 
     args.served_model_name = args.served_model_name or str(args.model)
     # Drafters and the Rust front end take the folder from `model_weights`.

@@ -2,6 +2,7 @@
 
 import copy
 
+from vllm.config import CUDAGraphMode
 from vllm.engine.arg_utils import EngineArgs
 from vllm.logger import init_logger
 from vllm.platforms import current_platform
@@ -58,8 +59,9 @@ def capture_prompts(args: EngineArgs, weight_bytes: int) -> None:
         return
     chosen = [getattr(config, name) for name in (*_GRAPH_SIZES, *_SHARED_GRAPH_SIZES)]
     chosen += [getattr(args, name) for name in _SHARED_GRAPH_SIZES]
-    has_larger_default = current_platform.is_device_capability_family(100)
-    if has_larger_default or any(choice is not None for choice in chosen):
+    if isinstance(config.cudagraph_mode, CUDAGraphMode) or any(choice is not None for choice in chosen):
+        return
+    if current_platform.is_device_capability_family(100):  # where vLLM's own are larger
         return
     if args.kv_cache_memory_bytes is None:
         spare = _room(args, weight_bytes, args.gpu_memory_utilization) - _SMALL_CACHE
@@ -69,7 +71,7 @@ def capture_prompts(args: EngineArgs, weight_bytes: int) -> None:
         args.compilation_config = copy.copy(config)  # the caller may use it again
         setattr(args.compilation_config, _PROMPT_GRAPHS, _GRAPHED_TOKENS)
         logger.info(
-            "Capturing CUDA graphs of up to %d tokens. To choose the number, set %s in --compilation-config",
+            "Allowing CUDA graphs of up to %d tokens. To choose the number, set %s in --compilation-config",
             _GRAPHED_TOKENS,
             _PROMPT_GRAPHS,
         )

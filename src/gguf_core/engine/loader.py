@@ -21,7 +21,7 @@ from gguf_core.engine.fusing import fuse_blocks
 from gguf_core.engine.lora import load_adapter
 from gguf_core.engine.names import canonical
 from gguf_core.engine.packed import KernelUses, PackedMethod, config_mismatch
-from gguf_core.engine.patches import claim_adapters, embeddings_built_with, mend_older_runner
+from gguf_core.engine.patches import claim_adapters, embeddings_built_with, keep_prompts_unsplit, mend_older_runner
 from gguf_core.engine.reading import checkpoint_tensors
 from gguf_core.engine.sparing import spare_the_card
 from gguf_core.engine.stages import absent_prefixes
@@ -45,6 +45,7 @@ class GGUFLoader(BaseModelLoader):
                 require_same_files(model_config.hf_config.quantization_config)
             if vllm_config.lora_config:
                 claim_adapters(load_adapter)
+            keep_prompts_unsplit(vllm_config)
             mend_older_runner(vllm_config)
             return super().load_model(vllm_config, model_config, prefix)
         # A drafter inherits its target's loader and quantization, also when it is an ordinary checkpoint.

@@ -83,6 +83,35 @@ def claim_adapters(load_adapter: Callable[..., Any]) -> None:
     WorkerLoRAManager._load_adapter = load
 
 
+def keep_prompts_unsplit(config: VllmConfig) -> None:
+    """FlashAttention 3 splits every step that is small enough for a CUDA graph, into buffers of a gigabyte or more at
+    2,048 tokens. vLLM leaves no room for them, and only a graph that includes attention needs them.
+    """
+    from vllm.platforms import current_platform
+
+    graphed_tokens = getattr(config.compilation_config, "max_prefill_cudagraph_capture_tokens", None) or 0
+    if graphed_tokens > 512 and current_platform.is_cuda() and current_platform.is_device_capability_family(90):
+        _limit_attention_splits()
+
+
+@functools.cache
+def _limit_attention_splits() -> None:
+    from vllm.config import CUDAGraphMode
+    from vllm.v1.attention.backends.flash_attn import FlashAttentionMetadataBuilder
+
+    original = FlashAttentionMetadataBuilder.build
+
+    @functools.wraps(original)
+    def build(builder: Any, common_prefix_len: int, common_attn_metadata: Any, *args: Any, **kwargs: Any) -> Any:
+        graphs, decoded = builder.compilation_config, 1 + builder.vllm_config.num_speculative_tokens
+        builder.max_cudagraph_size = graphs.max_cudagraph_capture_size
+        if common_attn_metadata.max_query_len > decoded and graphs.cudagraph_mode.mixed_mode() != CUDAGraphMode.FULL:
+            builder.max_cudagraph_size = (graphs.max_decode_cudagraph_capture_requests or 0) * decoded
+        return original(builder, common_prefix_len, common_attn_metadata, *args, **kwargs)
+
+    FlashAttentionMetadataBuilder.build = build
+
+
 def mend_older_runner(config: VllmConfig) -> None:
     """In this worker, mend what fails without Triton. vLLM 0.36 no longer has the runner in question."""
     from vllm.triton_utils import HAS_TRITON
