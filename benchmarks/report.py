@@ -150,22 +150,28 @@ def _mixes(results: Results, plain: Results) -> Iterator[str]:
 
 
 def _served(found: dict[str, Any]) -> Iterator[str]:
-    ours, rival = found["ours"], found["humming"]
+    ours, rival, tuned = found["ours"], found["humming"], found["humming+graphs"]
     figures = {"output_throughput": "Tokens a second", "p99_itl_ms": "99th percentile between tokens, ms"}
 
-    def cell(clients: str, name: str) -> str:
+    def cell(other: dict[str, Any], clients: str, name: str) -> str:
         latency = name.endswith("_ms")
-        return _against(ours["clients"][clients][name], rival["clients"][clients][name], int(latency), latency)
+        return _against(ours["clients"][clients][name], other["clients"][clients][name], int(latency), latency)
+
+    def beside(other: dict[str, Any]) -> str:
+        rows = ([title, *(cell(other, count, name) for count in ours["clients"])] for name, title in figures.items())
+        return _table(["Clients", *ours["clients"]], rows)
 
     yield f"## Through `vllm serve`\n\nFor {SERVED_MODEL}, ours / Humming."
     yield (
         f"`vllm bench serve` sends prompts of {serving.PROMPT_TOKENS} tokens and asks for {serving.REPLY_TOKENS}, "
         f"each give or take {serving.SPREAD:.0%}."
     )
-    rows = ([title, *(cell(clients, name) for clients in ours["clients"])] for name, title in figures.items())
-    yield _table(["Clients", *ours["clients"]], rows)
+    yield beside(rival)
+    yield "Humming can be given [our larger CUDA graphs](options.md) too, which are not its default:"
+    yield beside(tuned)
     starts = [
         ["With warm caches", _against(ours["warm_seconds"], rival["warm_seconds"], 1, at_most=True)],
+        ["The same, where Humming has those graphs", _against(ours["warm_seconds"], tuned["warm_seconds"], 1, True)],
         ["With empty caches, side by side", f"{ours['cold_seconds']:.1f} / {rival['cold_seconds']:.1f}"],
         ["Of that, compiling our kernels / target", _against(ours["compile_seconds"], 60, 1, at_most=True)],
     ]

@@ -3,7 +3,7 @@
 python -m benchmarks.serving qwen3-8b [--clients 1 8] [--sides ours] [-- FLAGS OF vllm serve]
 
 The rival loads a real checkpoint of the file's shapes. The cold starts run side by side, each with empty caches. The
-warm ones take turns, with the files in the page cache.
+warm ones take turns, with the files in the page cache. humming+graphs is given the CUDA graphs that are our default.
 """
 
 import argparse
@@ -24,10 +24,12 @@ from benchmarks import rivals
 from benchmarks.servers import NAME, serving
 from benchmarks.synthetic import named_file
 
-SIDES = {"ours": [], "humming": ["--linear-backend", "humming"]}
+_HUMMING = ("--linear-backend", "humming")
+_OUR_GRAPHS = ("--compilation-config", '{"max_prefill_cudagraph_capture_tokens": 2048}')
+SIDES = {"ours": (), "humming": _HUMMING, "humming+graphs": (*_HUMMING, *_OUR_GRAPHS)}
 CLIENTS = (1, 8, 32, 128)
-ROOMY = ("--max-num-seqs", "128", "--kv-cache-memory-bytes", "22G", "--gpu-memory-utilization", "0.3")
-"""Two servers of an 8B fit on a card of 80 GB, and neither has to make a request wait for memory."""
+ROOMY = ("--max-num-seqs", "128", "--kv-cache-memory-bytes", "14G", "--gpu-memory-utilization", "0.2")
+"""Three servers of an 8B fit on a card of 80 GB, and none has to make a request wait for memory."""
 PROMPT_TOKENS, REPLY_TOKENS, SPREAD = 512, 128, 0.8
 _CACHES = ("VLLM_CACHE_ROOT", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "HUMMING_CACHE_DIR", "CUDA_CACHE_PATH")
 _COMPILED = re.compile(r"GGUF kernels were ready in ([\d.]+) s")

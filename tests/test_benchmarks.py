@@ -84,7 +84,7 @@ def made_up_comparison():
         return {"warm_seconds": 30 * factor, "cold_seconds": 90, "compile_seconds": 20, "clients": clients}
 
     parts = {name: [result for run in runs for result in results(run)] for name, runs in compare.RUNS.items()}
-    parts["serving"] = {"ours": served(1.11), "humming": served(1)}
+    parts["serving"] = {"ours": served(1.11), "humming": served(1), "humming+graphs": served(1.2)}
     setup = asdict(Device("card", 3e12, 8e14)) | {"versions": {"vllm": "0.36.0"}}
     return json.loads(json.dumps({name: {"setup": setup, "results": found} for name, found in parts.items()}))
 
@@ -95,6 +95,7 @@ def test_the_report_shows_misses_in_bold(tmp_path):
     assert "| **1.11** / 1.12 | 1.11 / 1.10 | 1.11 / 1.05 |" in page
     assert "| Q8_0 | vLLM on bf16 | 111 (**1.11** / 1.60) | 111 (1.11) |" in page
     assert "| Tokens a second | 111 / 100 |" in page
+    assert "| Tokens a second | **111** / 120 |" in page
     assert "| With warm caches | **33.3** / 30.0 |" in page
     assert "| All kernels | 5.55 / 5.00 |\n| The whole step | 9.01 / 10.00 |" in page
     report.draw(made_up_comparison(), tmp_path / "chart.svg")
