@@ -100,7 +100,7 @@ def test_a_feed_forward_block_is_right_however_its_tiles_are_shared(multiprocess
     )
     warm_up(feed_forwards=[(gate_up[0], down[0], "silu")])
     with nothing_compiles():
-        for tokens in (1, 4, 5, 16, 17, 33, 64, 65, 129, 256, 300, 700, 4096):
+        for tokens in (1, 4, 5, 16, 17, 33, 64, 65, 129, 256, 300, 700, 896, 4096):
             assert_feed_forward(gate_up, down, tokens, BF16)
 
 

@@ -54,7 +54,7 @@ def token_tile(card: Card, layout: Layout, tokens: int) -> int:
     tiles = token_tiles(card, layout)
     tile = next((tile for tile in tiles if tile >= tokens), tiles[-1])
     # A tile of 256 does 12% more in the same time, which does not pay for a half that stays empty.
-    return 128 if tile == 256 and -tokens % 256 >= 128 and tokens < 1024 else tile
+    return 128 if tile == 256 and -tokens % 256 >= 128 and tokens < 768 else tile
 
 
 @cache
@@ -84,7 +84,10 @@ def fused_token_limit(card: Card, layout: Layout) -> int:
         return 64
     if _is_tiny(card, layout):
         return 256
-    return round(card.flops_per_byte * (6 if 256 in token_tiles(card, layout) else 3) / 128 + 0.5) * 128
+    factor = 1.5 if card.is_hopper else 3
+    if 256 in token_tiles(card, layout):  # the fewer the rows, the more it costs to reorder and to add up
+        factor = max(factor, 7 * layout.rows / (layout.rows + 5000))
+    return round(card.flops_per_byte * factor / 128 + 0.5) * 128
 
 
 def _is_light(entry: Format) -> bool:
