@@ -21,6 +21,8 @@ from benchmarks.roofline import Device
 FIGURES = Path(__file__).with_name("figures.json")
 SERVED_MODEL = "qwen3-8b"
 PREFILL_TOKENS = 4096
+BUSY_TOKENS = 1024
+"""About what a busy server's steps with prompts hold."""
 
 
 class Run(NamedTuple):
@@ -38,7 +40,9 @@ RUNS = {
         Run({f"qwen35-27b:{mix}": ("ours",) for mix in ("Q4_K_XL", "IQ4_XS", "Q8_0")}, (1, 4)),
         Run({"qwen35-27b:IQ3_M": ("ours",), "qwen35-27b": ("bf16",)}, (1, 4)),
     ],
+    "busy": [Run({SERVED_MODEL: ("ours", "humming")}, (128,), BUSY_TOKENS)],
 }
+PARTS = ("plain", "mtp", "mixes", "serving", "busy", "starts")
 
 
 def _time_engines(run: Run, device: Device, scratch: Path) -> Iterator[dict[str, Any]]:
@@ -57,10 +61,12 @@ def _time_engines(run: Run, device: Device, scratch: Path) -> Iterator[dict[str,
 
 
 def _measure(part: str, device: Device) -> Any:
-    if part == "serving":
+    if part not in RUNS:
         with tempfile.TemporaryDirectory() as scratch:
             synthetic.write(synthetic.shape_of(SERVED_MODEL), file := Path(scratch, "model.gguf"))
-            return serving.measure(file, list(serving.SIDES), serving.CLIENTS, serving.ROOMY)
+            if part == "starts":
+                return serving.time_starts(file, list(serving.SIDES), serving.ROOMY)
+            return serving.time_clients(file, list(serving.SIDES), serving.CLIENTS, serving.ROOMY)
     results: list[dict[str, Any]] = []
     for run in RUNS[part]:
         with tempfile.TemporaryDirectory() as scratch:
@@ -69,9 +75,8 @@ def _measure(part: str, device: Device) -> Any:
 
 
 def main() -> None:
-    parts = [*RUNS, "serving"]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--json", type=Path, default=FIGURES)
     options = parser.parse_args()
     device, figures = Device.measure(), json.loads(options.json.read_text()) if options.json.exists() else {}

@@ -24,6 +24,7 @@ from typing import Any, NamedTuple
 from benchmarks import rivals, stepping
 from benchmarks.children import Child
 from benchmarks.roofline import Device, Workload, free_bytes
+from benchmarks.servers import GRAPHED_TOKENS
 from benchmarks.synthetic import MODELS, named_file
 from benchmarks.tables import markdown_row
 from gguf_core.files import open_model
@@ -106,6 +107,8 @@ def engine_settings(engine: Engine, options: Options, scratch: Path) -> dict[str
     file, side = engine
     backend = side.removesuffix(_MTP)
     source = {"model": str(file)}
+    graphed = {n * k for n in options.users for k in (1, engine.step_tokens)}
+    graphed |= {options.prefill} if 0 < options.prefill <= GRAPHED_TOKENS else set()
     if backend != "ours":
         rivals.write_config(file, backend, scratch)
         source = {"model": str(scratch), "load_format": "dummy", **rivals.BACKENDS[backend]}
@@ -120,9 +123,7 @@ def engine_settings(engine: Engine, options: Options, scratch: Path) -> dict[str
         "kv_cache_memory_bytes": engine.cache_bytes(options),
         "gpu_memory_utilization": 0.05,  # given the cache's size, this is only the share that must be free at the start
         "gdn_prefill_backend": "triton",
-        "compilation_config": {
-            "cudagraph_capture_sizes": sorted({n * k for n in options.users for k in (1, engine.step_tokens)})
-        },
+        "compilation_config": {"cudagraph_capture_sizes": sorted(graphed)},
         **options.engine_args,
     }
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import serving, stepping
-from benchmarks.compare import FIGURES, PREFILL_TOKENS, RUNS, SERVED_MODEL
+from benchmarks.compare import BUSY_TOKENS, FIGURES, PARTS, PREFILL_TOKENS, SERVED_MODEL
 from benchmarks.tables import markdown_row
 
 Results = dict[tuple[str, str], dict[str, Any]]
@@ -104,19 +104,21 @@ def _memory_rows(results: Results) -> Iterator[list[str]]:
         yield [model, *(f"{size / 2**30:.2f}" for size in (*sizes, results[model, "humming"]["weight_bytes"]))]
 
 
-def _step_microseconds(result: dict[str, Any], column: str) -> dict[str, float]:
+def _step_microseconds(result: dict[str, Any], column: str, prefill: int) -> dict[str, float]:
     kernels = result["profiles"][column]
-    seconds = PREFILL_TOKENS / result["prefill"] if column == "prefill" else int(column) / result["decode"][column]
+    seconds = prefill / result["prefill"] if column == "prefill" else int(column) / result["decode"][column]
     return kernels | {"All kernels": sum(kernels.values()), "The whole step": 1e6 * seconds}
 
 
-def _profile(title: str, sides: Sequence[dict[str, Any]]) -> str:
-    steps = {column: [_step_microseconds(side, column) for side in sides] for column in sides[0]["profiles"]}
+def _profile(
+    title: str, sides: Sequence[dict[str, Any]], columns: dict[str, str] = COLUMNS, prefill: int = PREFILL_TOKENS
+) -> str:
+    steps = {column: [_step_microseconds(side, column, prefill) for side in sides] for column in sides[0]["profiles"]}
     rows = (
         [name, *(" / ".join(f"{side[name] / 1000:.2f}" for side in step) for step in steps.values())]
-        for name in steps["1"][0]
+        for name in next(iter(steps.values()))[0]
     )
-    return _table([title, *map(COLUMNS.__getitem__, steps)], rows)
+    return _table([title, *map(columns.__getitem__, steps)], rows)
 
 
 def _mtp(results: Results, plain: Results) -> Iterator[str]:
@@ -150,32 +152,38 @@ def _mixes(results: Results, plain: Results) -> Iterator[str]:
 
 
 def _served(found: dict[str, Any]) -> Iterator[str]:
-    ours, rival, tuned = found["ours"], found["humming"], found["humming+graphs"]
-    figures = {"output_throughput": "Tokens a second", "p99_itl_ms": "99th percentile between tokens, ms"}
+    ours = found["ours"]
 
-    def cell(other: dict[str, Any], clients: str, name: str) -> str:
-        latency = name.endswith("_ms")
-        return _against(ours["clients"][clients][name], other["clients"][clients][name], int(latency), latency)
-
-    def beside(other: dict[str, Any]) -> str:
-        rows = ([title, *(cell(other, count, name) for count in ours["clients"])] for name, title in figures.items())
-        return _table(["Clients", *ours["clients"]], rows)
+    def beside(rival: dict[str, Any]) -> str:
+        rates = (_against(ours[n]["output_throughput"], rival[n]["output_throughput"], 0) for n in ours)
+        waits = (_against(ours[n]["p99_itl_ms"], rival[n]["p99_itl_ms"], 1, at_most=True) for n in ours)
+        return _table(["Clients", *ours], [["Tokens a second", *rates], ["99th percentile between tokens, ms", *waits]])
 
     yield f"## Through `vllm serve`\n\nFor {SERVED_MODEL}, ours / Humming."
     yield (
         f"`vllm bench serve` sends prompts of {serving.PROMPT_TOKENS} tokens and asks for {serving.REPLY_TOKENS}, "
         f"each give or take {serving.SPREAD:.0%}."
     )
-    yield beside(rival)
+    yield beside(found["humming"])
     yield "Humming can be given [our larger CUDA graphs](options.md) too, which are not its default:"
-    yield beside(tuned)
-    starts = [
+    yield beside(found["humming+graphs"])
+
+
+def _busy(results: Results) -> Iterator[str]:
+    yield "A busy server's steps in milliseconds, as above. Both engines have CUDA graphs for them:"
+    titles = {"128": "128 users", "prefill": f"A prompt of {BUSY_TOKENS:,} tokens"}
+    yield _profile(SERVED_MODEL, [results[SERVED_MODEL, side] for side in ("ours", "humming")], titles, BUSY_TOKENS)
+
+
+def _starts(found: dict[str, Any]) -> Iterator[str]:
+    ours, rival, tuned = found["ours"], found["humming"], found["humming+graphs"]
+    rows = [
         ["With warm caches", _against(ours["warm_seconds"], rival["warm_seconds"], 1, at_most=True)],
-        ["The same, where Humming has those graphs", _against(ours["warm_seconds"], tuned["warm_seconds"], 1, True)],
+        ["The same, where Humming has our graphs", _against(ours["warm_seconds"], tuned["warm_seconds"], 1, True)],
         ["With empty caches, side by side", f"{ours['cold_seconds']:.1f} / {rival['cold_seconds']:.1f}"],
         ["Of that, compiling our kernels / target", _against(ours["compile_seconds"], 60, 1, at_most=True)],
     ]
-    yield _table(["From the command to the first token", "Seconds"], starts)
+    yield _table(["From the command to the first token", "Seconds"], rows)
 
 
 def _setup(setup: dict[str, Any]) -> str:
@@ -194,6 +202,8 @@ def page(figures: dict[str, Any]) -> str:
         "mtp": lambda part: _mtp(_results(part), plain),
         "mixes": lambda part: _mixes(_results(part), plain),
         "serving": lambda part: _served(part["results"]),
+        "busy": lambda part: _busy(_results(part)),
+        "starts": lambda part: _starts(part["results"]),
     }
     setup = figures["plain"]["setup"]
     paragraphs = [
@@ -205,7 +215,7 @@ def page(figures: dict[str, Any]) -> str:
         f"{_setup(setup)} The roofline takes its measured {setup['bytes_per_second'] / 1e12:.2f} TB/s and "
         f"{setup['flops'] / 1e12:.0f} TFLOP/s.",
     ]
-    for name in sorted(figures, key=[*RUNS, "serving"].index):
+    for name in sorted(figures, key=PARTS.index):
         paragraphs += sections[name](figures[name])
         if _setup(figures[name]["setup"]) != _setup(setup):
             paragraphs.append(_setup(figures[name]["setup"]))

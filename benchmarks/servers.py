@@ -13,6 +13,8 @@ import httpx
 import psutil
 
 NAME = "model"
+GRAPHED_TOKENS = 2048
+"""The largest step that our server has a CUDA graph for."""
 
 
 @contextlib.contextmanager

@@ -77,14 +77,17 @@ def made_up_comparison():
                 rate = 111 if side.startswith("ours") else 100
                 sizes = dict.fromkeys(("step_bytes", "file_bytes", "weight_bytes", "load_peak_bytes"), 2**30)
                 result = engine.Result(model, side, dict.fromkeys(run.users, rate), run.prefill and rate, **sizes)
-                yield asdict(result) | {"profiles": {"1": dict.fromkeys(stepping.KINDS, 10 * rate)}}
+                yield asdict(result) | {"profiles": {run.users[0]: dict.fromkeys(stepping.KINDS, 10 * rate)}}
 
     def served(factor):
-        clients = {1: {"output_throughput": 100 * factor, "p99_itl_ms": 5 * factor}}
-        return {"warm_seconds": 30 * factor, "cold_seconds": 90, "compile_seconds": 20, "clients": clients}
+        return {1: {"output_throughput": 100 * factor, "p99_itl_ms": 5 * factor}}
+
+    def started(factor):
+        return {"warm_seconds": 30 * factor, "cold_seconds": 90, "compile_seconds": 20}
 
     parts = {name: [result for run in runs for result in results(run)] for name, runs in compare.RUNS.items()}
-    parts["serving"] = {"ours": served(1.11), "humming": served(1), "humming+graphs": served(1.2)}
+    for name, part in (("serving", served), ("starts", started)):
+        parts[name] = {"ours": part(1.11), "humming": part(1), "humming+graphs": part(1.2)}
     setup = asdict(Device("card", 3e12, 8e14)) | {"versions": {"vllm": "0.36.0"}}
     return json.loads(json.dumps({name: {"setup": setup, "results": found} for name, found in parts.items()}))
 
@@ -98,6 +101,7 @@ def test_the_report_shows_misses_in_bold(tmp_path):
     assert "| Tokens a second | **111** / 120 |" in page
     assert "| With warm caches | **33.3** / 30.0 |" in page
     assert "| All kernels | 5.55 / 5.00 |\n| The whole step | 9.01 / 10.00 |" in page
+    assert "| The whole step | 1153.15 / 1280.00 |" in page
     report.draw(made_up_comparison(), tmp_path / "chart.svg")
     assert (tmp_path / "chart.svg").read_text().count(">1.11<") == len(synthetic.MODELS) * len(report.COLUMNS)
 
@@ -146,10 +150,11 @@ def test_the_engine_benchmark_prints_the_cost_of_a_step_with_drafts(tmp_path):
 @pytest.mark.slow
 def test_the_serving_benchmark_times_starts_and_clients(tmp_path):
     flags = ["--enforce-eager", "--kv-cache-memory-bytes", "1G", "--gpu-memory-utilization", "0.04"]
-    found = serving.measure(shrunken("qwen3-8b", tmp_path), ["ours"], [2], flags)["ours"]
+    file = shrunken("qwen3-8b", tmp_path)
+    found = serving.time_starts(file, ["ours"], flags)["ours"]
     assert found["cold_seconds"] > found["compile_seconds"] >= 0
     assert found["warm_seconds"] > 0
-    assert min(found["clients"][2].values()) > 0
+    assert min(serving.time_clients(file, ["ours"], [2], flags)["ours"][2].values()) > 0
 
 
 def test_the_synthetic_projector_fits_a_synthetic_model(tmp_path):
