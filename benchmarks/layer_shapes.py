@@ -59,4 +59,4 @@ OTHER_LAYERS = [
         ("Phi-4 attention out", 5120, 5120),
     )
 ]
-"""Shapes that no launch setting was tuned on."""
+"""Shapes of other models, to check the launch settings."""
